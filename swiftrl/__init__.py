@@ -1,0 +1,1 @@
+"""Post-train language and vision-language models."""

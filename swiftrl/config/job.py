@@ -1,0 +1,17 @@
+"""One composed and validated run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from swiftrl.config.settings import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    public: dict[str, Any]
+    """Every setting as plain data, with `${oc.env:...}` left unresolved: the only form that is written anywhere."""
+    recipe: str | None = None
+    """The recipe's name or path, as given."""
+    overrides: tuple[str, ...] = ()
+    """The `key=value` arguments, as given."""

@@ -1,0 +1,1 @@
+"""Launching, collectives and strategies."""

@@ -1,0 +1,94 @@
+"""What the engine asks of a way to spread training over processes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swiftrl.config.settings import Settings
+from swiftrl.distributed.world import World
+
+
+class Strategy(ABC):
+    """Owns placement, precision, backward, clipping, stepping and skipping.
+
+    Every method is collective: all ranks call it, in the same order, with modules of the same structure.
+    Weights go by their names in the root module as it was handed to `prepare`.
+    """
+
+    shards_weights: bool = False
+    """Whether a plain forward makes collective calls."""
+
+    def __init__(self, settings: Settings, world: World, dtype: torch.dtype) -> None:
+        self.settings = settings
+        self.world = world
+        self.dtype = dtype
+
+    def loading(self) -> AbstractContextManager[Any]:
+        """Surrounds `from_pretrained`, so that a sharding strategy never holds a whole model once a rank."""
+        return nullcontext()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Surrounds every forward, also those inside `gathered`."""
+        return torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    @abstractmethod
+    def prepare(
+        self, root: nn.Module, layers: Sequence[nn.Module], parameter_groups: Mapping[str, Sequence[str]]
+    ) -> Callable[..., Any]:
+        """Place the module that is trained, build its optimizer from `settings.optim`, and return its forward.
+
+        `layers` are the units to shard by. `parameter_groups` names the trainable weights that share a learning
+        rate. Trainable weights arrive in float32 and frozen ones in `dtype`; float buffers keep their dtype.
+        """
+
+    @abstractmethod
+    def prepare_frozen(self, module: nn.Module, layers: Sequence[nn.Module]) -> Callable[..., Any]:
+        """Place a reference or reward model, sharded where the policy is, and return its forward."""
+
+    @abstractmethod
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add one micro-batch's gradient, in float32. The update's gradient is the *sum* over micro-batches and ranks."""
+
+    @abstractmethod
+    def step(self, learning_rates: Mapping[str, float], veto: bool = False) -> float:
+        """Clip, step and clear the gradients; return their norm before clipping, the same on every rank.
+
+        A missing gradient counts as zeros. With `veto` (the same on all ranks) or a non-finite norm, the weights and
+        the optimizer's state stay as they were.
+        """
+
+    @abstractmethod
+    def discard_gradients(self) -> None:
+        """Forget a half-done update, after running out of memory on one process."""
+
+    @abstractmethod
+    def gathered(self, *modules: nn.Module) -> AbstractContextManager[Any]:
+        """Inside, these parts of a prepared model hold their whole weights as plain tensors on the device.
+
+        Each rank may then read them, and call them or any of their children without gradient, as often as it likes.
+        """
+
+    @abstractmethod
+    def whole_weights(self, module: nn.Module, names: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The parameters of a part of the root, by its own `named_parameters`, whole, one at a time, on every rank.
+
+        Trainable ones are their float32 masters. Read each before asking for the next; never write to it.
+        """
+
+    @abstractmethod
+    def training_state(self) -> Iterator[tuple[str, Tensor]]:
+        """All that training has changed, whole, one at a time, in a form that does not depend on the strategy.
+
+        Keys are `weight/<name>` (float32) for each trainable weight and, once AdamW has stepped,
+        `exp_avg/<name>`, `exp_avg_sq/<name>` and the scalar `step`.
+        """
+
+    @abstractmethod
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Take up a `training_state`, or just its weights. The mapping reads a tensor from disk when asked for it."""

@@ -1,0 +1,1 @@
+"""The step loop, micro-batching, evaluation and checkpoints."""

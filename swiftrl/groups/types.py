@@ -1,0 +1,113 @@
+"""From a row of a file to the unit of training: one prompt with several responses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+    from swiftrl.groups.sampling_mask import SamplingMask
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One row, whatever layout it came in."""
+
+    source: str
+    row: int
+    """0-based, in the source."""
+    key: int
+    """0-based over all the sources of its set, left-out rows included. It keys this row's random draws."""
+    prompt: str | list[Message]
+    """What reward functions get: a string where the file has a string, else messages."""
+    messages: list[Message]
+    """The conversation that the model is given, with the system prompt and the prompt template applied.
+    Content is a string, or a list of {"type": "text", "text": ...} and {"type": "image"} parts."""
+    images: tuple[Image, ...] = ()
+    """RGB, upright, and resized to the data's pixel limits."""
+    responses: tuple[str, ...] = ()
+    """Given responses; a pair is (chosen, rejected)."""
+    scores: tuple[float, ...] = ()
+    """One a given response; a pair's are (1, 0)."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """`answer`, and the row's other columns under their own names."""
+
+
+@dataclass(frozen=True, eq=False)
+class ImageFeatures:
+    """What the vision tower makes of a prompt's images."""
+
+    embeddings: Tensor
+    """[image tokens, hidden]"""
+    deep: tuple[Tensor, ...] = ()
+    """[image tokens, hidden] for each early layer that takes visual input of its own (Qwen3-VL)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A prompt as the model takes it. Its tensors are in host memory."""
+
+    ids: Tensor
+    """[prompt tokens], int64, with each image's placeholder expanded."""
+    text: str = ""
+    """The rendered template, with one placeholder an image."""
+    images: tuple[Image, ...] = ()
+    """As they were handed to the processor."""
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    """The processor's outputs for this prompt as a batch of one, without input_ids and attention_mask."""
+    features: ImageFeatures | None = None
+    """Set once a frozen vision tower has run."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """A sampled or given response. Every tensor is [response tokens], in host memory."""
+
+    ids: Tensor
+    text: str = ""
+    """Decoded without special tokens."""
+    truncated: bool = False
+    support: SamplingMask | None = None
+    sampler_logprobs: Tensor | None = None
+    """Under the distribution that the token was drawn from, truncation included."""
+    sampler_entropy: Tensor | None = None
+    reward: float | None = None
+    """The weighted sum of the rewards, or the given score."""
+    reward_parts: Mapping[str, float | None] = field(default_factory=dict)
+    advantages: Tensor | None = None
+    old: Tensor | None = None
+    ref: Tensor | None = None
+    masked: Tensor | None = None
+    values: Tensor | None = None
+    returns: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    example: Example
+    prompt: Prompt
+    responses: tuple[Response, ...] = ()
+    position: int = 0
+    """Its place among the step's groups on all ranks."""
+    masked_prompt: Prompt | None = None
+    """The prompt with its images corrupted (PAPO)."""
+
+    @property
+    def response_tokens(self) -> int:
+        return sum(map(len, self.responses))
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt) + self.response_tokens

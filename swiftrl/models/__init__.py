@@ -1,0 +1,1 @@
+"""Loading, heads and the two forwards."""

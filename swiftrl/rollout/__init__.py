@@ -1,0 +1,1 @@
+"""Sampling responses: the built-in sampler and vLLM."""

@@ -1,0 +1,42 @@
+"""What a trainer asks of a sampler."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from swiftrl.groups import Group, Response
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Only these settings apply: the model's own generation config gives nothing but its stop tokens."""
+
+    samples: int
+    max_new_tokens: int
+    key: tuple[int, ...]
+    """A response's draws come from `keyed_rng(*key, example.key, sample number)`."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    top_p: float = 1.0
+    ignore_eos: bool = False
+    record_support: bool = False
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
+
+class RolloutEngine(Protocol):
+    """Its methods are collective: every rank calls them together, a rank with no groups too."""
+
+    def reports_support(self, sampling: Sampling) -> bool:
+        """Whether `record_support` can be honoured with these settings."""
+
+    def weights_changed(self) -> None:
+        """The policy has been updated or restored since the last `sample`."""
+
+    def sample(self, groups: Sequence[Group], sampling: Sampling) -> list[tuple[Response, ...]]:
+        """For each group, responses with `ids` (a stop token included), `truncated` and `sampler_logprobs`."""
+
+    def close(self) -> None: ...
