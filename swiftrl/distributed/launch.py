@@ -1,0 +1,80 @@
+"""Starting a job's processes. Nothing here imports torch before it has to."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+
+from swiftrl.config.settings import LaunchSettings, Settings
+from swiftrl.distributed import outside
+from swiftrl.distributed.failure import reporting_failure
+from swiftrl.messages import UserError
+
+__all__ = ["check_hardware", "reporting_failure", "spawn_if_needed"]
+
+# A card sold as 80 GB reports about 79 GiB, and one sold as 24 GB as little as 22.
+_REPORTED_SHARE = 0.9
+
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def smallest_gpu_gb() -> float:
+    import torch
+
+    return min(torch.cuda.get_device_properties(index).total_memory for index in range(gpu_count())) / 2**30
+
+
+def processes_per_node(launch: LaunchSettings) -> int:
+    return max(gpu_count(), 1) if launch.processes == "auto" else launch.processes
+
+
+def check_hardware(settings: Settings) -> None:
+    """Refuse, before anything is downloaded, a job that this machine cannot run."""
+    launch = outside.with_slurm_nodes(settings.launch)
+    started = outside.job_size(settings.launch)
+    needs = settings.requires
+    if needs is not None and needs.model == settings.model.path:
+        gpus = (started or min(processes_per_node(launch), gpu_count()) * launch.nodes) if gpu_count() else 0
+        if gpus < needs.gpus or smallest_gpu_gb() < needs.gpu_memory_gb * _REPORTED_SHARE:
+            has = f"{gpus} of {smallest_gpu_gb():.0f} GB" if gpus else "no GPU"
+            raise UserError(
+                f"This recipe needs {needs.gpus} GPU{'s' * (needs.gpus > 1)} of {needs.gpu_memory_gb:g} GB to train "
+                f"{needs.model}, and this job has {has}. Try recipe={needs.instead}, or set requires=null to go ahead."
+            )
+    if launch.strategy.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
+        raise UserError(
+            f"launch.strategy={launch.strategy} needs DeepSpeed, which is not installed. "
+            "Run `pip install 'swiftrl[deepspeed]'`, or set launch.strategy=fsdp2."
+        )
+    if not started and launch.processes != "auto" and launch.processes > 1 and 0 < gpu_count() < launch.processes:
+        raise UserError(
+            f"launch.processes={launch.processes} needs a GPU for each process, and this machine shows {gpu_count()}. "
+            f"Set launch.processes={gpu_count()}, or check CUDA_VISIBLE_DEVICES."
+        )
+
+
+def spawn_if_needed(settings: Settings, arguments: list[str]) -> int | None:
+    """Run `swiftrl <arguments>` on several processes and return the exit code; None if this process is to work."""
+    if outside.job_size(settings.launch):
+        outside.adopt(settings.launch)
+        return None
+    launch = outside.with_slurm_nodes(settings.launch)
+    processes = processes_per_node(launch)
+    if processes * launch.nodes == 1:
+        return None
+    if launch.nodes > 1 and launch.address is None:
+        raise UserError(f"launch.nodes={launch.nodes} needs launch.address, the host:port of node 0, on every node.")
+    if launch.node_rank >= launch.nodes:
+        raise UserError(f"launch.node_rank={launch.node_rank} must be below launch.nodes={launch.nodes}.")
+
+    from swiftrl.distributed.spawn import spawn
+
+    os.environ[outside.LAUNCHER_PID] = str(os.getpid())
+    try:
+        return spawn(launch, processes, arguments)
+    finally:
+        del os.environ[outside.LAUNCHER_PID]

@@ -1,0 +1,32 @@
+"""The optimizer that every strategy steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+
+from swiftrl.config.settings import OptimSettings
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def build_optimizer(optim: OptimSettings, groups: Mapping[str, Sequence[nn.Parameter]]) -> torch.optim.Optimizer:
+    """Fused, since the other kernels make temporary copies as large as the model."""
+    named = [{"params": list(weights), "name": name} for name, weights in groups.items() if weights]
+    if optim.name == "sgd":
+        return torch.optim.SGD(named, lr=optim.lr, weight_decay=optim.weight_decay)
+    return torch.optim.AdamW(
+        named, lr=optim.lr, betas=optim.betas, eps=optim.eps, weight_decay=optim.weight_decay, fused=True
+    )
+
+
+def set_learning_rates(optimizer: torch.optim.Optimizer, learning_rates: Mapping[str, float]) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rates[group["name"]]
+
+
+def clipping_factor(norm: float, limit: float | None) -> float:
+    """As `torch.nn.utils.clip_grad_norm_` has it."""
+    return 1.0 if limit is None else min(limit / (norm + 1e-6), 1.0)
