@@ -1,0 +1,144 @@
+"""The directory of a live run. Only rank 0 holds one."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import BaseFileLock
+
+from swiftrl.config.job import Job
+from swiftrl.messages import UserError
+from swiftrl.runs import storage
+from swiftrl.runs.claim import lock_directory, next_record, recipe_text, steps_done
+from swiftrl.runs.identity import Identity, default_directory, safe_name
+from swiftrl.runs.layout import Located, by_step, checkpoints, locate
+from swiftrl.runs.records import ReliabilityBin, SampleGroup, Skipped
+from swiftrl.runs.samples import write_samples
+
+__all__ = ["Located", "Run", "locate", "write_samples"]
+
+Status = Literal["running", "finished", "stopped", "failed"]
+_SAMPLE_FOLDERS = ("samples", "eval")
+
+
+class Run:
+    def __init__(self, path: Path, lock: BaseFileLock, record: dict[str, Any]) -> None:
+        self.path = path
+        self.record = record
+        """The contents of run.json."""
+        self._lock = lock
+        self._metrics = path / "metrics.jsonl"
+
+    @classmethod
+    def open(cls, job: Job, digests: Mapping[str, str]) -> "Run":
+        """Start a run, or take up the one that is in its directory.
+
+        `digests` are content hashes of the data, reward and template files, by the names that a refusal shows.
+        One that is named after a key that may change, such as `data.eval`, may change too.
+        """
+        identity = Identity.of(job, digests)
+        given = job.settings.output_dir
+        path = Path(given).expanduser() if given else default_directory(job, identity)
+        lock = lock_directory(path)
+        try:
+            run = cls(path, lock, next_record(path, job, identity))
+            if not run.finished:
+                for folder in ("", "checkpoints", *_SAMPLE_FOLDERS):
+                    storage.remove_partials(path / folder)
+                run.update_record()  # first, since it marks the directory as ours
+                storage.write_text(path / "config.yaml", recipe_text(job))
+        except BaseException:
+            lock.release()
+            raise
+        return run
+
+    def close(self) -> None:
+        self._lock.release()
+
+    @property
+    def finished(self) -> bool:
+        return self.record["status"] == "finished"
+
+    def update_record(self, **fields: Any) -> None:
+        self.record |= fields
+        self.write_json("run.json", self.record)
+
+    def set_status(self, status: Status) -> None:
+        try:
+            self.update_record(status=status)
+        except (UserError, OSError):
+            if status != "failed":  # the cause of the failure is the error to show
+                raise
+
+    def write_json(self, name: str, data: Any) -> None:
+        storage.write_text(self.path / name, storage.to_json(data, indent=2))
+
+    def write_metrics(self, metrics: Mapping[str, Any]) -> None:
+        storage.append_line(self._metrics, metrics)
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return storage.read_lines(self._metrics)
+
+    def write_samples(self, step: int, groups: Sequence[SampleGroup], evaluation: str | None = None) -> None:
+        """`evaluation` is the name of an evaluation set, "" for the only one, and None for training samples."""
+        if not groups:
+            return
+        folder = "samples" if evaluation is None else "eval"
+        # Letters of any script stay, so that two such names do not share a file.
+        suffix = "".join(c if c.isalnum() else safe_name(c) or "-" for c in evaluation or "")
+        name = f"step-{step}-{suffix}" if suffix else f"step-{step}"
+        write_samples(self.path / folder / f"{name}.jsonl", groups, self.path / "pictures" / folder / name)
+
+    def write_skipped(self, rows: Sequence[Skipped]) -> None:
+        storage.write_lines(self.path / "skipped.jsonl", map(vars, rows))
+
+    def write_reliability(self, bins: Sequence[ReliabilityBin]) -> None:
+        self.write_json("reliability.json", [vars(one) for one in bins])
+
+    def rewind(self, step: int | None) -> None:
+        """Forget what was logged after `step`; with None, everything."""
+        last = -1 if step is None else step
+        storage.write_lines(self._metrics, [line for line in self.read_metrics() if line["step"] <= last])
+        for folder in _SAMPLE_FOLDERS:
+            for number, path in by_step(self.path / folder) + by_step(self.path / "pictures" / folder):
+                if number > last and path.is_dir():
+                    shutil.rmtree(path)
+                elif number > last:
+                    path.unlink()
+        if step is None:
+            for name in ("self_check.json", "reliability.json"):
+                (self.path / name).unlink(missing_ok=True)
+
+    def latest_checkpoint(self) -> Path | None:
+        return next(reversed(checkpoints(self.path)), None)
+
+    @contextmanager
+    def new_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
+        """A folder to fill. It becomes checkpoints/step-N once whole; only then are older ones deleted."""
+        target = self.path / "checkpoints" / f"step-{step}"
+        with storage.staged_folder(target) as folder:
+            yield folder
+            if self._metrics.exists():
+                storage.sync(self._metrics)
+            if not target.exists():  # a step has one state, and replacing a folder is not atomic
+                storage.sync_folder(folder)
+                storage.publish(folder, target)
+        for old in checkpoints(self.path)[:-keep]:
+            storage.discard(old)
+
+    @contextmanager
+    def new_final(self) -> Iterator[Path]:
+        """A folder to fill. It becomes final/ once whole; that of a shorter run becomes final-step-N/."""
+        target, step = self.path / "final", steps_done(self.path)
+        with storage.staged_folder(target) as folder:
+            yield folder
+            storage.sync_folder(folder)
+            if target.exists():
+                name = f"final-step-{self.record.get('final_step', step)}"
+                names = (self.path / (f"{name}-{n}" if n > 1 else name) for n in count(1))
+                target.rename(next(path for path in names if not path.exists()))
+            storage.publish(folder, target)
+        self.update_record(final_step=step)

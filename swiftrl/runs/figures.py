@@ -1,0 +1,68 @@
+"""The few figures that say how a run is going, and how they are written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+Metrics = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A metric at the start of a run and at its end."""
+
+    name: str
+    before: float | None
+    after: float
+    basis: str
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}" if abs(value) >= 0.01 else f"{value:.2g}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def series(lines: Sequence[Metrics], name: str) -> dict[int, float]:
+    """A metric's values by step."""
+    return {line["step"]: line[name] for line in lines if isinstance(line.get(name), int | float)}
+
+
+def headline(names: Sequence[str], prefix: str = "") -> list[str]:
+    """The rewards where there are any, or else accuracy and loss."""
+    if rewards := [name for name in names if name.startswith(f"{prefix}reward/")]:
+        return sorted(rewards, key=lambda name: name != f"{prefix}reward/mean")
+    return [prefix + name for name in ("accuracy", "loss") if prefix + name in names]
+
+
+def metric_names(lines: Sequence[Metrics]) -> list[str]:
+    found = (name for line in lines for name, value in line.items() if isinstance(value, int | float))
+    return [name for name in dict.fromkeys(found) if name != "step"]
+
+
+def before_and_after(lines: Sequence[Metrics]) -> list[Change]:
+    """From the evaluations; without any, from the first and the last tenth of the steps."""
+    names = metric_names(lines)
+    changes = []
+    for name in headline(names, "eval/"):
+        values = series(lines, name)
+        first, last = min(values), max(values)
+        if first == last:
+            changes.append(Change(name, None, values[last], f"step {last}"))
+        else:
+            changes.append(Change(name, values[first], values[last], f"step {first} to step {last}"))
+    if changes:
+        return changes
+    for name in headline(names):
+        steps = list(series(lines, name).values())
+        window = max(1, len(steps) // 10)
+        basis = "training, first and last " + ("step" if window == 1 else f"{window} steps")
+        changes.append(Change(name, fmean(steps[:window]) if len(steps) > 1 else None, fmean(steps[-window:]), basis))
+    return changes

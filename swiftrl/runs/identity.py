@@ -1,0 +1,121 @@
+"""What makes two commands the same run, and what that run's directory is called."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from swiftrl.config.job import Job
+
+FREE_KEYS = (
+    "output_dir", "requires", "log", "eval",
+    "model.shared_prefix", "model.gradient_checkpointing",
+    "train.max_tokens_per_microbatch", "train.save_every", "train.save_every_minutes", "train.keep_checkpoints",
+    "train.eval_every", "train.allow_changes",
+    "rollout.max_rows", "rollout.vllm.gpu_memory_utilization", "rollout.vllm.tensor_parallel_size",
+    "rollout.vllm.sleep", "rollout.vllm.url", "rollout.vllm.timeout",
+    "launch.offload", "launch.node_rank", "launch.address", "launch.timeout_minutes",
+)  # fmt: skip
+"""These, and all keys under them, do not affect the result."""
+
+_REWARD_PATIENCE = re.compile(r"rewards\.[^.]+\.(timeout|retries|concurrency)")
+_REWARD_ARGUMENTS = "rewards.*.args*"
+_SECRET_WORDS = re.compile(r"key|secret|passw|credential|auth|token(?!s)", re.IGNORECASE)
+_UNSET = "not set"
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat = {}
+    for key, value in settings.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+    return flat
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _affects_result(key: str, job: Job) -> bool:
+    free = list(FREE_KEYS)
+    if job.settings.launch.strategy == "ddp":
+        free += ["launch.processes", "launch.nodes"]
+    if not isinstance(job.settings.data.eval, float):  # a share is taken out of the training rows
+        free.append("data.eval")
+    return not (_REWARD_PATIENCE.fullmatch(key) or any(key == name or key.startswith(f"{name}.") for name in free))
+
+
+@dataclass(frozen=True)
+class Identity:
+    settings: dict[str, Any]
+    """Those that affect the result, by dotted key."""
+    files: dict[str, str]
+    """Content hashes, by name."""
+
+    @classmethod
+    def of(cls, job: Job, digests: Mapping[str, str]) -> "Identity":
+        resolved = flatten(job.settings.model_dump(mode="json"))
+        settings = {}
+        for key, value in flatten(json.loads(json.dumps(job.public))).items():
+            if not _affects_result(key, job):
+                continue
+            # Another $MODEL is another run, but a renewed API key is not.
+            if "${oc.env:" in str(value) and not fnmatchcase(key, _REWARD_ARGUMENTS):
+                value = f"{value} (value {_digest(resolved.get(key))[:6]})"
+            settings[key] = value
+        return cls(settings, {name: digest for name, digest in digests.items() if _affects_result(name, job)})
+
+    @property
+    def hash(self) -> str:
+        return _digest([self.settings, self.files])[:8]
+
+    def is_longer(self, earlier: "Identity", steps_done: int) -> bool:
+        """Whether it asks for more than an `earlier` run that ended after `steps_done`."""
+        if (steps := self.settings.get("train.steps")) is not None and isinstance(steps, int):
+            return steps > steps_done
+        return any(self.settings.get(key) != earlier.settings.get(key) for key in ("train.steps", "train.epochs"))
+
+    def changes(self, earlier: "Identity", steps_done: int) -> list[str]:
+        """A line for each difference that a resumed run may not have."""
+        lines = []
+        for key in sorted(self.settings.keys() | earlier.settings.keys()):
+            old, new = earlier.settings.get(key), self.settings.get(key)
+            if key in ("train.steps", "train.epochs") and isinstance(new, int) and isinstance(old, int | None):
+                if new >= (steps_done if old is None else old):
+                    continue
+            elif old == new:
+                continue
+            lines.append(f"{key}: was {_show(earlier.settings, key)}, now {_show(self.settings, key)}")
+        for name in sorted(self.files.keys() & earlier.files.keys()):
+            if self.files[name] != earlier.files[name]:
+                lines.append(f"{name}: its contents have changed")
+        if not lines:  # otherwise a changed setting is the reason, and is named already
+            lines += [f"{name}: is new" for name in sorted(self.files.keys() - earlier.files.keys())]
+            lines += [f"{name}: is no longer used" for name in sorted(earlier.files.keys() - self.files.keys())]
+        return lines
+
+
+def _show(settings: Mapping[str, Any], key: str) -> str:
+    return json.dumps(settings[key], ensure_ascii=False) if key in settings else _UNSET
+
+
+def safe_name(text: str) -> str:
+    """Fit for a file name, a shell and a URL."""
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-.")
+
+
+def default_directory(job: Job, identity: Identity) -> Path:
+    """Only overrides that affect the result are named, so that changing another one finds the same run."""
+    words = []
+    for override in sorted(job.overrides):
+        key, _, value = override.lstrip("+~").partition("=")
+        private = fnmatchcase(key, _REWARD_ARGUMENTS) or _SECRET_WORDS.search(key) or re.search(r"[{@]|://", value)
+        if key != "recipe" and not private and _affects_result(key, job):
+            words.append(f"{key.rpartition('.')[2]}_{safe_name(Path(value).name)[:20]}")
+    recipe = Path(job.recipe).name.removesuffix(".yaml") if job.recipe else job.settings.trainer.name
+    parts = safe_name(recipe)[:40], safe_name("-".join(words)[:60]), identity.hash
+    return Path("runs") / "-".join(filter(None, parts))

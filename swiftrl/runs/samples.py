@@ -1,0 +1,34 @@
+"""Sampled responses on disk: a line each, with small copies of their pictures."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from swiftrl.runs.records import SampleGroup
+from swiftrl.runs.storage import needing_room, write_lines
+
+PICTURE_SIDE = 384
+
+
+def write_samples(path: Path, groups: Sequence[SampleGroup], pictures: Path | None = None) -> None:
+    """Lines name their pictures relative to `path`'s folder. By default these go to pictures/<its stem>/ there."""
+    pictures = pictures or path.parent / "pictures" / path.stem
+    lines = []
+    for number, group in enumerate(groups):
+        shared: dict[str, Any] = {"group": number}
+        for key, kind, images in (("images", "image", group.images), ("masked_images", "masked", group.masked_images)):
+            files = [_save(image, pictures / f"{number}-{kind}-{i}.jpg") for i, image in enumerate(images)]
+            if files:
+                shared[key] = [os.path.relpath(file, path.parent) for file in files]
+        lines += [vars(sample) | shared for sample in group.samples]
+    write_lines(path, lines)
+
+
+def _save(image: Any, path: Path) -> Path:
+    small = image.convert("RGB")  # always a copy
+    small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    with needing_room(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        small.save(path, quality=85)
+    return path
