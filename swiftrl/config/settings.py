@@ -88,6 +88,8 @@ class VllmSettings(Section):
     """colocate: GPUs an engine."""
     sleep: bool = True
     """colocate: free the engine's memory during the update."""
+    engine_args: dict[str, Any] = Field(default={})
+    """colocate: further arguments of vllm.LLM, e.g. {enforce_eager: true}."""
     url: str = "http://127.0.0.1:8000"
     """server: where it listens."""
     timeout: PositiveFloat = 1800

@@ -1,0 +1,41 @@
+"""Rollouts by vLLM, inside each training process or on a server. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from swiftrl.rollout.vllm.checks import check_vllm
+
+if TYPE_CHECKING:
+    import torch
+
+    from swiftrl.config.settings import Settings
+    from swiftrl.data.encoding import Encoder
+    from swiftrl.distributed.world import World
+    from swiftrl.rollout.engine import RolloutEngine
+    from swiftrl.rollout.vllm.backend import Backend, Weights
+
+__all__ = ["check_vllm", "make_vllm_engine"]
+
+
+def make_vllm_engine(
+    settings: Settings,
+    world: World,
+    encoder: Encoder,
+    weights: Weights,
+    stop_ids: Sequence[int],
+    base_path: str,
+    dtype: torch.dtype,
+) -> RolloutEngine:
+    """Collective. `base_path` is the model without its adapter; `weights` replace its own before the first rollout."""
+    from swiftrl.rollout.vllm.colocated import Colocated
+    from swiftrl.rollout.vllm.engine import VllmEngine
+    from swiftrl.rollout.vllm.server import Server
+
+    backend: Backend
+    if settings.rollout.vllm.mode == "colocate":
+        backend = Colocated(settings, world, base_path, dtype)
+    else:
+        backend = Server(settings, world)
+    return VllmEngine(backend, encoder, weights, stop_ids)

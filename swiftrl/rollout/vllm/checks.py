@@ -1,0 +1,111 @@
+"""What can be known to be wrong before a model is loaded. Imports no torch."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from swiftrl.config.settings import Settings
+from swiftrl.messages import UserError
+from swiftrl.rollout.vllm.client import Client, ServerError
+
+# Engine arguments that correct training depends on, and the setting that does each one's job.
+RESERVED = {
+    "model": "model.path",
+    "dtype": "model.dtype",
+    "trust_remote_code": "model.trust_remote_code",
+    "mm_processor_kwargs": "model.processor",
+    "tensor_parallel_size": "rollout.vllm.tensor_parallel_size",
+    "enable_sleep_mode": "rollout.vllm.sleep",
+    "return_sampling_mask": "rollout.replay_mask",
+    "distributed_executor_backend": "launch.processes",
+    "data_parallel_size": "launch.processes",
+    "pipeline_parallel_size": "rollout.vllm.tensor_parallel_size",
+    "logprobs_mode": "rollout.temperature, top_k and top_p",
+}
+
+
+def check_vllm(settings: Settings) -> None:
+    """Raise one UserError with everything that stands between these settings and a vLLM rollout."""
+    problems = list(_setting_problems(settings))
+    if find_spec("vllm") is None:
+        problems.append(
+            "rollout.engine=vllm needs vLLM, which is not installed. "
+            "Run `pip install 'swiftrl[vllm]'`, or set rollout.engine=builtin."
+        )
+    if settings.rollout.vllm.mode == "server":
+        try:
+            check_server(settings)
+        except UserError as error:
+            problems.append(str(error))
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def wants_masks(settings: Settings) -> bool:
+    """vLLM reports the support of each token only under top-k."""
+    return settings.rollout.top_k > 0 and settings.rollout.replay_mask is not False
+
+
+def check_tensor_parallel(settings: Settings, processes: int) -> None:
+    size = settings.rollout.vllm.tensor_parallel_size
+    if processes % size:
+        raise UserError(
+            f"rollout.vllm.tensor_parallel_size={size} does not divide the job's {processes} process(es). "
+            "Change it, or launch.processes."
+        )
+
+
+def serve_command(settings: Settings) -> str:
+    words = ["vllm", "serve", settings.model.path, "--host", "127.0.0.1", "--enable-scale-out"]
+    words += ["--logprobs-mode", "processed_logprobs", "--weight-transfer-config", '{"backend": "nccl"}']
+    if settings.model.processor:
+        words += ["--mm-processor-kwargs", json.dumps(settings.model.processor)]
+    if wants_masks(settings):
+        words.append("--return-sampling-mask")
+    return f"VLLM_SERVER_DEV_MODE=1 {shlex.join(words)}"
+
+
+def check_server(settings: Settings) -> dict[str, Any]:
+    """The server's model configuration, if training can use it."""
+    options = settings.rollout.vllm
+    try:
+        config = Client(options.url, options.timeout).config()
+    except ServerError as error:
+        problem = str(error)
+    else:
+        faults = "; ".join(_server_faults(settings, config))
+        if not faults:
+            return config["model_config"]
+        problem = f"The vLLM server at {options.url} cannot serve this run: {faults}."
+    raise UserError(f"{problem}\nStart it, on GPUs that training does not use, with:\n  {serve_command(settings)}")
+
+
+def _setting_problems(settings: Settings) -> Iterator[str]:
+    rollout, options = settings.rollout, settings.rollout.vllm
+    if rollout.replay_mask is True and rollout.top_k == 0:
+        yield (
+            "rollout.replay_mask=true needs sampling masks, which vLLM reports only with top-k. "
+            "Set rollout.top_k (50, say), or rollout.replay_mask=auto."
+        )
+    if options.mode == "colocate":
+        for name in sorted(RESERVED.keys() & options.engine_args.keys()):
+            yield f"rollout.vllm.engine_args.{name} cannot be set: it follows from {RESERVED[name]}."
+    elif options.engine_args:
+        yield "rollout.vllm.engine_args does not reach a server. Give them to `vllm serve`, and remove them here."
+
+
+def _server_faults(settings: Settings, config: dict[str, Any]) -> Iterator[str]:
+    model = config["model_config"]
+    if (config.get("weight_transfer_config") or {}).get("backend") != "nccl":
+        yield "it takes no weights over NCCL"
+    if model["logprobs_mode"] != "processed_logprobs":
+        yield "its log-probs leave out the temperature"
+    images = model.get("multimodal_config")
+    if images and (theirs := images.get("mm_processor_kwargs") or {}) != settings.model.processor:
+        yield f"its processor settings are {theirs}, but model.processor is {settings.model.processor}"
+    if model.get("return_sampling_mask") and settings.rollout.top_k == 0:
+        yield "it reports sampling masks, and so refuses rollout.top_k=0"
+    if not model.get("return_sampling_mask") and settings.rollout.replay_mask is True:
+        yield "it reports no sampling masks, which rollout.replay_mask=true needs"

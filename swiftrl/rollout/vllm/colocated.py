@@ -1,0 +1,149 @@
+"""A vLLM engine inside each training process, on the same GPU."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from swiftrl.config.settings import Settings
+from swiftrl.distributed.world import World
+from swiftrl.messages import UserError, log
+from swiftrl.rollout.vllm.backend import Completion, Request, Weights
+from swiftrl.rollout.vllm.checks import check_tensor_parallel, wants_masks
+
+
+def engine_arguments(settings: Settings, world: World, base_path: str, dtype: torch.dtype) -> dict[str, Any]:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(base_path, trust_remote_code=settings.model.trust_remote_code)
+    longest = settings.data.max_prompt_tokens + settings.rollout.max_new_tokens
+    options, on_gpu = settings.rollout.vllm, world.device.type == "cuda"
+    arguments = {
+        "model": base_path,
+        "dtype": str(dtype).removeprefix("torch."),
+        "trust_remote_code": settings.model.trust_remote_code,
+        "seed": settings.seed % 2**32,
+        "distributed_executor_backend": "external_launcher" if world.size > 1 else "uni",
+        "tensor_parallel_size": options.tensor_parallel_size,
+        "gpu_memory_utilization": options.gpu_memory_utilization,
+        "enable_sleep_mode": options.sleep and on_gpu,
+        "return_sampling_mask": wants_masks(settings) and on_gpu,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "max_model_len": min(longest, getattr(config.get_text_config(), "max_position_embeddings", longest)),
+    }
+    if hasattr(config, "vision_config"):
+        arguments["mm_processor_kwargs"] = dict(settings.model.processor)
+        # Otherwise memory is set aside for the largest video that the model could take.
+        arguments["limit_mm_per_prompt"] = {"video": 0}
+    return arguments | options.engine_args
+
+
+class Colocated:
+    def __init__(self, settings: Settings, world: World, base_path: str, dtype: torch.dtype) -> None:
+        check_tensor_parallel(settings, world.size)
+        _set_environment(world)
+        from vllm import LLM, EngineArgs
+
+        arguments = engine_arguments(settings, world, base_path, dtype)
+        if hasattr(EngineArgs, "enable_extensible_kv_cache"):
+            # It caps the allocator of the whole process, also while vLLM sleeps and the update needs the room.
+            arguments.setdefault("enable_extensible_kv_cache", False)
+        self.returns_masks: bool = arguments["return_sampling_mask"]
+        self.forgets_weights: bool = arguments["enable_sleep_mode"]
+        self._tensor_parallel = settings.rollout.vllm.tensor_parallel_size
+        self._world, self._dtype = world, dtype
+        self._owns_process_group = not dist.is_initialized()
+
+        log.info("Starting vLLM.")
+        torch.cuda.empty_cache()
+        try:
+            self._llm = LLM(**arguments)
+        except (ValueError, TypeError, torch.OutOfMemoryError) as error:
+            raise UserError(
+                f"vLLM did not start: {error}\nIts settings are rollout.vllm.gpu_memory_utilization, "
+                "tensor_parallel_size and engine_args; rollout.engine=builtin does without it."
+            ) from error
+        self._sleep()
+        world.gather(None)
+
+    def load(self, weights: Weights) -> None:
+        self._wake("weights")
+        # vLLM holds a layer's tensors until it has them all, and by then a sharded policy has freed its own.
+        copies = ((name, tensor.detach().to(self._world.device, self._dtype, copy=True)) for name, tensor in weights())
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": copies})
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache after a weight update")
+        self._llm.llm_engine.reset_encoder_cache()
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        self._wake("kv_cache")
+        shares, mine = self._engine_shares(requests)
+        completions = self._complete([request for share in shares for request in share])
+        self._sleep()
+        start = sum(map(len, shares[:mine]))
+        return completions[start : start + len(requests)]
+
+    def close(self) -> None:
+        engine = self._llm.llm_engine
+        del self._llm
+        # The core's shutdown also ends the default process group, which may be the trainer's.
+        (engine.engine_core if self._owns_process_group else engine.model_executor).shutdown()
+
+    def _engine_shares(self, requests: Sequence[Request]) -> tuple[list[Sequence[Request]], int]:
+        """The requests of each process of this engine, and our place among them: all must submit the same list."""
+        if self._tensor_parallel == 1:
+            return [requests], 0
+        from vllm.distributed import get_tp_group
+
+        if self._world.device.type == "cuda":
+            # The trainer's collectives must have drained, or they can deadlock with vLLM's.
+            torch.cuda.synchronize()
+        group = get_tp_group()
+        shares: list[Any] = [None] * self._tensor_parallel
+        dist.all_gather_object(shares, requests, group=group.cpu_group)
+        return shares, group.rank_in_group
+
+    def _complete(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        from vllm import SamplingParams
+
+        if not requests:
+            return []
+        prompts = [_prompt(request) for request in requests for _ in request.samples]
+        parameters = [SamplingParams(**sample) for request in requests for sample in request.samples]
+        outputs = iter(self._llm.generate(prompts, parameters, use_tqdm=False))
+        return [[_completion(next(outputs)) for _ in request.samples] for request in requests]
+
+    def _sleep(self) -> None:
+        if self.forgets_weights:
+            # Level 2 discards the weights instead of parking them in host memory: they are about to go stale.
+            self._llm.sleep(level=2)
+
+    def _wake(self, part: str) -> None:
+        if self.forgets_weights:
+            torch.cuda.empty_cache()
+            self._llm.wake_up(tags=[part])
+
+
+def _set_environment(world: World) -> None:
+    # Weights reach the engine as an iterator, so it must live in this process.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if world.size > 1:
+        os.environ.update(RANK=str(world.rank), LOCAL_RANK=str(world.local_rank), WORLD_SIZE=str(world.size))
+
+
+def _prompt(request: Request) -> dict[str, Any]:
+    images = {"multi_modal_data": {"image": list(request.images)}} if request.images else {}
+    return {"prompt_token_ids": list(request.ids), **images}
+
+
+def _completion(output: Any) -> Completion:
+    (choice,) = output.outputs
+    logprobs = [by_token[token].logprob for token, by_token in zip(choice.token_ids, choice.logprobs, strict=True)]
+    support = choice.sampling_mask and choice.sampling_mask.token_ids
+    return Completion(output.prompt_token_ids, choice.token_ids, logprobs, choice.finish_reason, support)

@@ -1,0 +1,40 @@
+"""The trainer's end of the NCCL group over which a vLLM server takes weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swiftrl.messages import UserError
+
+
+class NcclChannel:
+    """`join` and `send` block until the server does its half, and may be called from any thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise UserError(
+                "rollout.vllm.mode=server sends weights over NCCL, and this process has no GPU. "
+                "Set rollout.engine=builtin."
+            )
+        self._device = device
+        self._communicator: Any = None
+
+    def join(self, rendezvous: dict[str, Any]) -> None:
+        from vllm.distributed.weight_transfer.nccl_common import trainer_init
+
+        with torch.cuda.device(self._device):
+            self._communicator = trainer_init(rendezvous)
+
+    def send(self, tensors: Sequence[Tensor]) -> None:
+        with torch.cuda.device(self._device):
+            stream = torch.cuda.current_stream()
+            for tensor in tensors:
+                self._communicator.broadcast(tensor, src=0, stream=stream)
+            stream.synchronize()
+
+    def close(self) -> None:
+        if self._communicator is not None:
+            self._communicator.destroy()
+            self._communicator = None
