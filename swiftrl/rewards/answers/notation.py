@@ -1,0 +1,52 @@
+"""One spelling for what can be typed in many: LaTeX wrappers, spacing, Unicode signs, a lead-in."""
+
+import re
+import unicodedata
+
+_SIGNS = str.maketrans(
+    {
+        "\N{MINUS SIGN}": "-",
+        "\N{EN DASH}": "-",
+        "\N{FRACTION SLASH}": "/",
+        "\N{RIGHT SINGLE QUOTATION MARK}": "'",
+        "\N{MULTIPLICATION SIGN}": r"\times ",
+        "\N{GREEK SMALL LETTER PI}": r"\pi ",
+        "\N{INFINITY}": r"\infty ",
+    }
+)
+_WRAPPER = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}"
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\\\\", "\0"),  # A matrix's row break, kept from the rules for single backslashes.
+        (r"\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-zA-Z])|\\!", ""),
+        (r"\\[dt]frac", r"\\frac"),
+        (r"\{,\}", ","),
+        (r"(?<=\d)\\[, ](?=\d{3}(?!\d))", ""),
+        (r"\\[,;: ]|\\q?quad|~", " "),
+        (r"(?<=[\d}])" + _WRAPPER, r" \1"),
+        (_WRAPPER, r"\1"),
+        (_WRAPPER, r"\1"),
+        (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree", "°"),
+        (r"\\([%$&])", r"\1"),
+        (r"\^(-?\d+(?:\.\d+)?)", r"^{\1}"),
+        (r"√\s*(\d+|[a-z])", r"\\sqrt{\1}"),
+        (r"\s+", " "),
+        ("\0", r"\\\\"),
+    ]
+]
+_LEAD_IN = re.compile(r"^(?:(?:so|thus|therefore),? )?(?:the )?(?:final |correct )?answer(?: is:?| ?:) ?", re.I)
+_ENCLOSED = re.compile(r"(\$\$|\$|\*\*|\*|`|\"|')(.+)\1")
+
+
+def plain(answer: str) -> str:
+    # NFKC alone would make 2² into 22, and 1½ into 11/2.
+    text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^\g<0>", answer)
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
+    text = unicodedata.normalize("NFKC", text).translate(_SIGNS)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    text = _LEAD_IN.sub("", text.strip()).rstrip(". 。")
+    while enclosed := _ENCLOSED.fullmatch(text):
+        text = enclosed[2].strip().rstrip(".")
+    return text

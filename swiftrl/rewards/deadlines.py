@@ -1,0 +1,110 @@
+"""Three ways to make a call under a time limit, none of which lets a hung call keep the process alive."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Not SIGALRM: math-verify and many users' functions set and cancel that one themselves.
+_SIGNAL = signal.SIGVTALRM
+_SIGNAL_EVERY = 0.2
+
+
+class TimedOut(BaseException):
+    """Not an Exception, so that the function's own `except Exception` does not turn it into a score."""
+
+
+def on_main_thread(call: Callable[[], T], seconds: float | None) -> T:
+    """Call it right here, where it may use signals, and interrupt it when its time is up."""
+    if seconds is None:
+        return call()
+    done, expired, running = threading.Event(), threading.Event(), True
+    main = threading.get_ident()
+
+    def interrupt(number: int, frame: Any) -> None:
+        # Never in this function's own frame, which has the handler to put back.
+        if running and frame.f_code is not on_main_thread.__code__:
+            raise TimedOut
+
+    def watch() -> None:
+        pause = seconds
+        while not done.wait(pause):
+            expired.set()
+            signal.pthread_kill(main, _SIGNAL)
+            pause = _SIGNAL_EVERY
+
+    def start_and_call() -> T:
+        watcher.start()
+        return call()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    previous = signal.signal(_SIGNAL, interrupt)
+    try:
+        result = start_and_call()
+    finally:
+        running = False
+        done.set()
+        if watcher.is_alive():
+            watcher.join()
+        signal.signal(_SIGNAL, previous)
+    if expired.is_set():  # A bare `except:` swallowed the interruption, so the result is not a grade.
+        raise TimedOut
+    return result
+
+
+def on_own_thread(call: Callable[[], T], seconds: float | None) -> T:
+    """A thread cannot be stopped, so a late one is left behind. An executor would wait for it at exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(_as_exception(error))
+
+    threading.Thread(target=run, daemon=True).start()
+    return _result(future, seconds)
+
+
+class EventLoop:
+    """One loop for the whole run, since async clients are tied to the loop that first used them."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def run(self, call: Callable[[], Awaitable[T]], seconds: float | None) -> T:
+        async def guarded() -> T:
+            try:
+                return await call()
+            except SystemExit as error:  # It would stop the loop.
+                raise _as_exception(error) from error
+
+        future = asyncio.run_coroutine_threadsafe(guarded(), self._loop)
+        try:
+            return _result(future, seconds)
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop):  # On leaving, it cancels what still runs.
+            self._loop.run_forever()
+
+
+def _result(future: Future[T], seconds: float | None) -> T:
+    try:
+        future.exception(seconds)  # Unlike result(), it tells our timeout from the function's own TimeoutError.
+    except TimeoutError:
+        raise TimedOut from None
+    return future.result()
+
+
+def _as_exception(error: BaseException) -> Exception:
+    return error if isinstance(error, Exception) else RuntimeError(repr(error))

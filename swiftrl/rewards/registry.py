@@ -1,0 +1,41 @@
+"""The reward functions that a recipe can call by name."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from swiftrl.messages import UserError
+from swiftrl.rewards.boxes import iou
+from swiftrl.rewards.correctness import accuracy
+from swiftrl.rewards.judging import judge
+from swiftrl.rewards.shaping import format, overlong, repetition
+
+RewardFunction = Callable[..., Any]
+F = TypeVar("F", bound=RewardFunction)
+
+BUILT_IN: dict[str, RewardFunction] = {
+    "accuracy": accuracy,
+    "format": format,
+    "overlong": overlong,
+    "repetition": repetition,
+    "iou": iou,
+    "judge": judge,
+}
+REGISTERED: dict[str, RewardFunction] = {}
+
+
+@overload
+def register_reward(name: str, fn: F) -> F: ...
+@overload
+def register_reward(name: str) -> Callable[[F], F]: ...
+def register_reward(name: str, fn: RewardFunction | None = None) -> Any:
+    """Make `fn` available as `rewards.<name>`. Without `fn` it is a decorator: `@register_reward("mine")`."""
+    if not isinstance(name, str):
+        raise UserError('register_reward takes a name first: @register_reward("mine").')
+    if name in BUILT_IN:
+        raise UserError(f'register_reward: "{name}" is a built-in reward. Choose another name.')
+    if fn is None:
+        return lambda decorated: register_reward(name, decorated)
+    if not callable(fn):
+        raise UserError(f'register_reward: "{name}" was given a {type(fn).__name__}. Pass a function.')
+    REGISTERED[name] = fn
+    return fn

@@ -1,0 +1,76 @@
+"""Each reward function tried on a right and a wrong response, before any training."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from swiftrl.groups.types import Group, Response
+from swiftrl.rewards.answers.extraction import gold_answers
+from swiftrl.rewards.answers.quantities import read_quantity
+from swiftrl.rewards.boxes import iou, read_boxes
+from swiftrl.rewards.running import Runner
+from swiftrl.rewards.scoring import Scorer
+from swiftrl.rewards.shaping import format
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_REASONING = "I work it out step by step.</think>\n"
+_BOXED, _TAGGED = "\\boxed{%s}", "<answer>%s</answer>"
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    gold_response: str
+    gold_score: float | None
+    wrong_response: str
+    wrong_score: float | None
+
+
+def try_rewards(scorer: Scorer, group: Group, encode: Callable[[str], Tensor]) -> list[Trial]:
+    """A function of the user's is tried with each common way to mark an answer, until it tells the two apart."""
+    trials = []
+    for runner in scorer.runners:
+        tried = []
+        for pair in _responses(scorer, runner, group):
+            responses = tuple(Response(encode(text), text) for text in pair)
+            gold, wrong = scorer.score_once(runner, replace(group, responses=responses))
+            tried.append(Trial(runner.reward.name, pair[0], gold, pair[1], wrong))
+            if gold is not None and wrong is not None and gold > wrong:
+                trials.append(tried[-1])
+                break
+        else:
+            trials.append(tried[0])
+    return trials
+
+
+def _responses(scorer: Scorer, runner: Runner, group: Group) -> list[tuple[str, str]]:
+    """(gold, wrong) pairs, first in the form that the run's format reward asks for."""
+    formats = [each.reward.args for each in (runner, *scorer.runners) if each.reward.fn is format]
+    asked = formats[0] if formats else {}
+    opened = group.prompt.text.rstrip().endswith("<think>")
+    thought = _REASONING if opened else "<think>" + _REASONING
+    lead = thought if opened or asked.get("think", True) else ""
+    forms = [lead + (_TAGGED if asked.get("mark") == "answer" else _BOXED)]
+    gold, wrong = _answers(group.example.columns.get("answer"), runner.reward.fn is iou)
+    if runner.reward.fn is format:
+        return [(form % gold, wrong) for form in (*forms, thought + _TAGGED, _BOXED, _TAGGED)]
+    if not runner.built_in:
+        forms += [thought + _TAGGED, "#### %s", "Answer: %s", "%s"]
+    return [(form % gold, form % wrong) for form in dict.fromkeys(forms)]
+
+
+def _answers(cell: Any, is_box: bool) -> tuple[str, str]:
+    if is_box and (boxes := read_boxes(str(cell))):
+        edge = max(box[2] for box in boxes)
+        return ", ".join(str(list(box)) for box in boxes), str([edge, 0, edge + 1, 1])
+    gold = next(iter(gold_answers(cell)), "42")
+    if len(gold) < 100 and (quantity := read_quantity(gold)):
+        return gold, str(int(quantity.value) + 2)
+    if re.fullmatch(r"\(?[A-Za-z]\)?", gold):
+        return gold, "B" if "A" in gold.upper() else "A"
+    return gold, "something else"
