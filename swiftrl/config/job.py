@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from swiftrl.config.recipe_file import dump_recipe
 from swiftrl.config.settings import Settings
 
 
@@ -15,3 +16,7 @@ class Job:
     """The recipe's name or path, as given."""
     overrides: tuple[str, ...] = ()
     """The `key=value` arguments, as given."""
+
+    def as_yaml(self) -> str:
+        """`public` as a recipe that composes to the same settings."""
+        return dump_recipe(self.public)

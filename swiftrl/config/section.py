@@ -1,9 +1,28 @@
 """The base of every block of settings."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+from swiftrl.config.schema import Kind
 
 
 class Section(BaseModel):
     """Immutable, and closed to unknown keys. The docstring under a field is its line in the manual."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if _boolean_for_number(value, Kind(cls.model_fields[str(info.field_name)].annotation)):
+            raise ValueError("a number, not true or false")
+        return value
+
+
+def _boolean_for_number(value: Any, kind: Kind) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_boolean_for_number(item, kind.item) for item in value)
+    if isinstance(value, dict) and not kind.section:
+        return any(_boolean_for_number(item, kind.child(name)) for name, item in value.items())
+    return isinstance(value, bool) and kind.takes(int, float) and not kind.takes_bool

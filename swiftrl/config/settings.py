@@ -1,6 +1,6 @@
 """Every setting outside `trainer.*`, with its default."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
@@ -12,10 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-from swiftrl.config.methods import METHOD_SETTINGS, TrainerSettings
+from swiftrl.config.methods import METHOD_SETTINGS, PpoSettings, TrainerSettings
 from swiftrl.config.section import Section
 
 Sources = str | list[str]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class LoraSettings(Section):
@@ -28,7 +29,7 @@ class LoraSettings(Section):
 
 
 class ModelSettings(Section):
-    path: str
+    path: str = Field(min_length=1)
     """Hub name or folder; a LoRA adapter folder works too."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """auto: bfloat16 on a GPU, float32 on a CPU. Trainable weights keep float32 masters."""
@@ -144,7 +145,7 @@ class OptimSettings(Section):
     """Peak learning rate."""
     weight_decay: NonNegativeFloat = 0.0
     """On every trainable weight."""
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's."""
     eps: PositiveFloat = 1e-8
     """AdamW's."""
@@ -230,12 +231,12 @@ class Requirements(Section):
 class Settings(Section):
     seed: NonNegativeInt = 0
     """Keys the data order, the samples, the image masks and new weights."""
-    output_dir: str | None = None
+    output_dir: str | None = Field(None, min_length=1)
     """null: runs/<recipe>-<overrides, shortened>-<hash of the run's identity>."""
     plugins: list[str] = Field(default=[])
     """Files or modules imported on every process; they register trainers, rewards and callbacks."""
     model: ModelSettings
-    data: DataSettings
+    data: DataSettings = DataSettings()
     trainer: SerializeAsAny[TrainerSettings]
     rollout: RolloutSettings = RolloutSettings()
     rewards: dict[str, RewardSettings] = Field(default={})
@@ -253,7 +254,8 @@ class Settings(Section):
     def _choose_method(cls, values: Any) -> Any:
         trainer = values.get("trainer")
         if isinstance(trainer, dict):
-            values = {**values, "trainer": METHOD_SETTINGS[trainer["name"]](**trainer)}
-            if trainer["name"] == "ppo":
-                values["rollout"] = {"group_size": 1, **values.get("rollout", {})}
+            trainer = METHOD_SETTINGS[trainer["name"]](**trainer)
+            values = {**values, "trainer": trainer}
+        if isinstance(trainer, PpoSettings) and isinstance(rollout := values.get("rollout", {}), dict):
+            values = {**values, "rollout": {"group_size": 1, **rollout}}
         return values

@@ -1,0 +1,2 @@
+# A whole copy of everything on each GPU.
+strategy: ddp

@@ -1,0 +1,2 @@
+# As zero3, without DeepSpeed.
+strategy: fsdp2

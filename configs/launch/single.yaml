@@ -1,0 +1,3 @@
+# One process, however many GPUs are visible.
+processes: 1
+strategy: ddp

@@ -1,0 +1,2 @@
+# Optimizer state and gradients are sharded.
+strategy: zero2

@@ -1,0 +1,2 @@
+# Optimizer state, gradients and weights are sharded.
+strategy: zero3

@@ -1,0 +1,1 @@
+path: Qwen/Qwen2.5-VL-7B-Instruct

@@ -1,0 +1,14 @@
+# PPO with a value head teaches SmolVLM-256M to count drawn shapes.
+# Needs: 2 CPU cores.
+defaults:
+  - grpo_smolvlm
+
+trainer:
+  name: ppo
+  kl_coef: 0.01
+  critic:
+    lr: 1.0e-3
+rollout:
+  group_size: 4
+train:
+  prompts_per_step: 8

@@ -1,0 +1,98 @@
+"""Settings that are each valid, but not together."""
+
+import os
+from collections.abc import Iterator
+
+from swiftrl.config.methods import GrpoSettings, OnlineSettings
+from swiftrl.config.schema import did_you_mean
+from swiftrl.config.settings import Settings
+from swiftrl.messages import UserError, log
+
+
+def check_settings(settings: Settings) -> None:
+    checks = (_data, _batches, _rollout, _rewards, _launch)
+    problems = [problem for check in checks for problem in check(settings)]
+    if problems:
+        raise UserError("\n".join(problems))
+    if settings.eval.samples > 1 and settings.eval.temperature == 0:
+        log.warning("eval.samples is above 1 but eval.temperature is 0, so a prompt's samples are all the same.")
+    if isinstance(settings.trainer, OnlineSettings) and not any(r.weight for r in settings.rewards.values()):
+        log.warning("Every reward has weight 0, so none of them is trained on.")
+
+
+def require_training_data(settings: Settings) -> None:
+    """For the commands that read data.train; `eval` does without."""
+    if not settings.data.train:
+        raise UserError(
+            "data.train is not set. Give a file, a folder or a hub set, or try data.train=builtin:counting."
+        )
+
+
+def _data(settings: Settings) -> Iterator[str]:
+    data = settings.data
+    if isinstance(data.eval, float) and not 0 < data.eval < 1:
+        yield "data.eval, as a number, is a share of data.train: give one between 0 and 1. eval.max_rows limits rows."
+    if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
+        yield f"data.min_pixels ({data.min_pixels}) is above data.max_pixels ({data.max_pixels}). Lower it."
+
+
+def _batches(settings: Settings) -> Iterator[str]:
+    train = settings.train
+    if train.prompts_per_update and train.prompts_per_update > train.prompts_per_step:
+        yield (
+            f"train.prompts_per_update ({train.prompts_per_update}) is above train.prompts_per_step "
+            f"({train.prompts_per_step}). Lower it, or set it to null for one update a step."
+        )
+
+
+def _rollout(settings: Settings) -> Iterator[str]:
+    trainer, rollout = settings.trainer, settings.rollout
+    if isinstance(trainer, GrpoSettings) and rollout.group_size < 2:
+        yield (
+            f"rollout.group_size is 1, but {trainer.name} compares the responses to one prompt, so every advantage "
+            "would be 0. Set rollout.group_size to 2 or more, or use trainer.name=ppo."
+        )
+    if rollout.engine == "vllm" and rollout.replay_mask is True and rollout.top_p < 1 and not rollout.top_k:
+        yield (
+            "rollout.replay_mask=true needs the tokens that could be drawn, which vLLM reports only with top-k. "
+            "Set rollout.top_k, or rollout.replay_mask=auto."
+        )
+
+
+def _rewards(settings: Settings) -> Iterator[str]:
+    trainer = settings.trainer
+    if isinstance(trainer, OnlineSettings) and not settings.rewards:
+        yield (
+            f"{trainer.name} learns from rewards, and none is set. Add rewards.accuracy.weight=1, "
+            "rewards.mine.fn=mine.py:score or rewards.mine.model=PATH."
+        )
+    for name, reward in settings.rewards.items():
+        if reward.fn and reward.model:
+            yield f"rewards.{name} has both fn and model. Set one to null, or make them two rewards."
+        if name == "mean":
+            yield "rewards.mean would be logged as reward/mean, which is the total. Give it another name."
+    if isinstance(trainer, GrpoSettings) and trainer.dynamic_sampling:
+        watched = trainer.dynamic_sampling.reward
+        if watched is not None and watched not in settings.rewards:
+            yield (
+                f"trainer.dynamic_sampling.reward is {watched!r}, but the rewards are: {', '.join(settings.rewards)}."
+                f"{did_you_mean(watched, settings.rewards)} null means their total."
+            )
+
+
+def _launch(settings: Settings) -> Iterator[str]:
+    launch = settings.launch
+    # A launcher or a scheduler may tell the processes where to meet.
+    if launch.nodes > 1 and not launch.address and not {"MASTER_ADDR", "SLURM_JOB_ID"} & set(os.environ):
+        yield f"launch.nodes is {launch.nodes}, but launch.address is not set. Give node 0's as host:port."
+    if launch.node_rank >= launch.nodes:
+        yield f"launch.node_rank is {launch.node_rank}, but launch.nodes is {launch.nodes}. Nodes count from 0."
+    if launch.offload != "none" and not launch.strategy.startswith("zero"):
+        yield f"launch.offload needs ZeRO, but launch.strategy is {launch.strategy}. Set launch.strategy=zero3."
+    elif launch.offload == "all" and launch.strategy != "zero3":
+        yield "launch.offload=all moves the weights, which only zero3 can. Set launch.strategy=zero3."
+    if launch.deepspeed_config and not launch.strategy.startswith("zero"):
+        yield (
+            f"launch.deepspeed_config is set, but launch.strategy is {launch.strategy}. "
+            "Set launch.strategy to the file's stage: zero1, zero2 or zero3."
+        )
