@@ -21,7 +21,7 @@ class Change:
 def number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}" if abs(value) >= 0.01 else f"{value:.2g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}" if not 0 < abs(value) < 0.01 else f"{value:.2g}"
 
 
 def duration(seconds: float) -> str:

@@ -36,6 +36,16 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat settings for a report or a tracker, without credentials that were typed in as a reward's arguments."""
+    flat = flatten(settings)
+    for key, value in flat.items():
+        typed_in = isinstance(value, str) and not value.startswith("${oc.env:")
+        if typed_in and fnmatchcase(key, _REWARD_ARGUMENTS) and _SECRET_WORDS.search(key.partition(".args.")[2]):
+            flat[key] = "(hidden)"
+    return flat
+
+
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
@@ -75,7 +85,7 @@ class Identity:
 
     def is_longer(self, earlier: "Identity", steps_done: int) -> bool:
         """Whether it asks for more than an `earlier` run that ended after `steps_done`."""
-        if (steps := self.settings.get("train.steps")) is not None and isinstance(steps, int):
+        if isinstance(steps := self.settings.get("train.steps"), int):
             return steps > steps_done
         return any(self.settings.get(key) != earlier.settings.get(key) for key in ("train.steps", "train.epochs"))
 

@@ -1,0 +1,128 @@
+"""Metrics as plotly figures."""
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from statistics import fmean
+from typing import Any
+
+from swiftrl.runs.figures import headline, metric_names, series
+from swiftrl.runs.report.reading import RunView
+
+MAX_POINTS = 1000
+SMOOTH_FROM = 30
+_SECTIONS = {
+    "Evaluation": ("eval/*",),
+    "Learning": ("reward/*", "accuracy", "loss", "papo/*", "rewards/*", "value/*", "nll", "lm_loss"),
+    "Responses": ("entropy", "kl/*", "response/*", "groups/*", "rollout/*", "logps/*", "logits/*"),
+    "Speed and memory": ("time/*", "tokens_per_second", "memory/*"),
+}
+_ORDER = ("Evaluation", "Learning", "Responses", "Optimisation", "Speed and memory")
+_MEANINGS = {
+    "reward/mean": "Weighted sum of the rewards",
+    "accuracy": "Share of pairs in the right order",
+    "first_two_accuracy": "Accuracy on responses 0 and 1",
+    "papo/perception_kl": "How much responses depend on the image",
+    "papo/clamped_fraction": "Share of tokens above kl_max",
+    "entropy": "How varied the next token is, in nats",
+    "kl/ref": "Distance from the reference model",
+    "clip_fraction": "Share of tokens whose ratio was clipped",
+    "response/length": "Tokens a response",
+    "response/truncated": "Share of responses that were cut off",
+    "groups/zero_variance": "Share of groups with equal rewards",
+    "rollout/logprob_gap": "Sampler against trainer; should be near 0",
+    "rewards/margin": "Chosen less rejected",
+    "value/explained_variance": "1 is a perfect critic",
+    "grad_norm": "Before clipping",
+    "lr": "Learning rate",
+    "time/*": "Seconds",
+    "ece@*": "Calibration gap, weighted by bin size",
+    "ace@*": "Calibration gap, mean over bins",
+    "mce@*": "Calibration gap of the worst bin",
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    meaning: str
+    figure: dict[str, Any]
+
+
+def chart_sections(runs: Sequence[RunView]) -> dict[str, list[Chart]]:
+    sections: dict[str, list[Chart]] = {title: [] for title in _ORDER}
+    names = metric_names([line for run in runs for line in run.metrics])
+    for name in dict.fromkeys([*headline(names, "eval/"), *headline(names), *names]):
+        section = next((title for title, patterns in _SECTIONS.items() if _matches(name, *patterns)), "Optimisation")
+        meaning = next((text for key, text in _MEANINGS.items() if _matches(name.removeprefix("eval/"), key)), "")
+        traces = [trace for run in runs for trace in _curve(run, name)]
+        last = max(run.steps for run in runs)
+        layout = _layout({"dtick": 1} if last < 8 else {}, {}) | {"hovermode": "x unified"}
+        sections[section].append(Chart(name, meaning, {"data": traces, "layout": layout}))
+    if any(run.reliability for run in runs):
+        sections["Evaluation"].insert(0, _reliability(runs))
+    return {title: charts for title, charts in sections.items() if charts}
+
+
+def _matches(name: str, *patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _trace(run: RunView, x: Sequence[float], y: Sequence[float], **style: Any) -> dict[str, Any]:
+    # plotly reads a few HTML tags in names.
+    return {"x": x, "y": y, "name": html.escape(run.name, quote=False), "line": {"color": run.colour}} | style
+
+
+def _curve(run: RunView, name: str) -> list[dict[str, Any]]:
+    points = series(run.metrics, name)
+    if not points:
+        return []
+    x, y = list(points), list(points.values())
+    if len(x) < SMOOTH_FROM or name == "lr" or name.startswith("eval/"):
+        stride = 1 + (len(x) - 1) // MAX_POINTS
+        return [_trace(run, x[::stride], y[::stride], mode="lines+markers" if len(x) < SMOOTH_FROM else "lines")]
+    # Of each stretch of a long run, the faint line keeps the extremes, so that a spike stays visible.
+    stride, reach = 1 + (len(x) - 1) // MAX_POINTS, max(2, len(x) // 40)
+    stretches = [range(start, min(start + stride, len(x))) for start in range(0, len(x), stride)]
+    kept = sorted({pick(stretch, key=y.__getitem__) for stretch in stretches for pick in (min, max)})
+    centres = [stretch[-1] for stretch in stretches]
+    means = [fmean(y[max(0, i - reach) : i + reach + 1]) for i in centres]
+    faint = {"color": run.colour, "width": 1}
+    return [
+        _trace(run, [x[i] for i in kept], [y[i] for i in kept], mode="lines", opacity=0.35, line=faint),
+        _trace(run, [x[i] for i in centres], means, mode="lines", hoverinfo="skip"),
+    ]
+
+
+def _reliability(runs: Sequence[RunView]) -> Chart:
+    guide = {"color": "#94a3b8", "dash": "dot", "width": 1}
+    traces: list[dict[str, Any]] = [{"x": [0, 1], "y": [0, 1], "mode": "lines", "line": guide, "hoverinfo": "skip"}]
+    for run in runs:
+        if bins := [one for one in run.reliability or [] if one["count"]]:
+            counts = [one["count"] for one in bins]
+            traces.append(
+                _trace(
+                    run,
+                    [one["probability"] for one in bins],
+                    [one["label"] for one in bins],
+                    mode="lines+markers",
+                    marker={"size": [5 + 9 * (count / max(counts)) ** 0.5 for count in counts]},
+                    customdata=counts,
+                    hovertemplate="predicted %{x:.2f}, observed %{y:.2f}, %{customdata} pairs",
+                )
+            )
+    unit = {"range": [-0.03, 1.03], "dtick": 0.25}
+    layout = _layout(unit | {"title": {"text": "predicted"}}, unit | {"title": {"text": "observed"}})
+    return Chart("Reliability", "Calibrated scores lie on the diagonal", {"data": traces, "layout": layout})
+
+
+def _layout(x: dict[str, Any], y: dict[str, Any]) -> dict[str, Any]:
+    axis = {"gridcolor": "rgba(148,163,184,0.22)", "zeroline": False, "automargin": True, "exponentformat": "e"}
+    return {
+        "xaxis": axis | {"exponentformat": "none"} | x,
+        "yaxis": axis | {"hoverformat": ".4~g"} | y,
+        "margin": {"l": 40, "r": 8, "t": 8, "b": 24},
+        "font": {"family": "system-ui, sans-serif", "size": 11, "color": "#64748b"},
+        "showlegend": False,
+    }
