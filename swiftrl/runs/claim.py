@@ -1,16 +1,15 @@
 """Taking a directory for a job: the lock, and the rules for carrying on from what is there."""
 
 import platform
-import re
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
 from swiftrl.config.job import Job
+from swiftrl.config.recipe_file import dump_recipe
 from swiftrl.messages import UserError, log
 from swiftrl.runs.identity import Identity
 from swiftrl.runs.layout import FORMAT_VERSION, checkpoints, read_record
@@ -90,15 +89,6 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-class _RecipeDumper(yaml.SafeDumper):
-    """Also quotes strings such as "1e-3", which YAML 1.1 takes for text and OmegaConf for a number."""
-
-
-_RecipeDumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9][0-9_.]*[eE][-+]?[0-9]+$"), list("-+0123456789")
-)
-
-
 def recipe_text(job: Job) -> str:
-    settings = yaml.dump(job.public, Dumper=_RecipeDumper, sort_keys=False, allow_unicode=True, width=120)
-    return "# Every setting of this run. To repeat it: swiftrl train recipe=<this file> output_dir=<new>\n" + settings
+    heading = "# Every setting of this run. To repeat it: swiftrl train recipe=<this file> output_dir=<new>\n"
+    return heading + dump_recipe(job.public)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from filelock import BaseFileLock
 
 from swiftrl.config.job import Job
+from swiftrl.config.references import redact
 from swiftrl.messages import UserError
 from swiftrl.runs import storage
 from swiftrl.runs.claim import lock_directory, next_record, recipe_text, steps_done
@@ -37,7 +38,7 @@ class Run:
         """Start a run, or take up the one that is in its directory.
 
         `digests` are content hashes of the data, reward and template files, by the names that a refusal shows.
-        One that is named after a key that may change, such as `data.eval`, may change too.
+        Those whose names start with `data.eval` may change, like the other evaluation keys.
         """
         identity = Identity.of(job, digests)
         given = job.settings.output_dir
@@ -93,7 +94,8 @@ class Run:
         write_samples(self.path / folder / f"{name}.jsonl", groups, self.path / "pictures" / folder / name)
 
     def write_skipped(self, rows: Sequence[Skipped]) -> None:
-        storage.write_lines(self.path / "skipped.jsonl", map(vars, rows))
+        lines = ({"source": redact(row.source), "row": row.row, "reason": redact(row.reason)} for row in rows)
+        storage.write_lines(self.path / "skipped.jsonl", lines)
 
     def write_reliability(self, bins: Sequence[ReliabilityBin]) -> None:
         self.write_json("reliability.json", [vars(one) for one in bins])

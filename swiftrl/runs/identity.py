@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from swiftrl.config.job import Job
+from swiftrl.config.references import redact
 
 FREE_KEYS = (
     "output_dir", "requires", "log", "eval",
@@ -77,7 +78,8 @@ class Identity:
             if "${oc.env:" in str(value) and not fnmatchcase(key, _REWARD_ARGUMENTS):
                 value = f"{value} (value {_digest(resolved.get(key))[:6]})"
             settings[key] = value
-        return cls(settings, {name: digest for name, digest in digests.items() if _affects_result(name, job)})
+        files = {redact(name): digest for name, digest in digests.items() if not name.startswith("data.eval")}
+        return cls(settings, files)
 
     @property
     def hash(self) -> str:

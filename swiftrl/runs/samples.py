@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from swiftrl.config.references import redact
 from swiftrl.runs.records import SampleGroup
 from swiftrl.runs.storage import needing_room, write_lines
 
@@ -21,7 +22,7 @@ def write_samples(path: Path, groups: Sequence[SampleGroup], pictures: Path | No
             files = [_save(image, pictures / f"{number}-{kind}-{i}.jpg") for i, image in enumerate(images)]
             if files:
                 shared[key] = [os.path.relpath(file, path.parent) for file in files]
-        lines += [vars(sample) | shared for sample in group.samples]
+        lines += [vars(sample) | {"source": redact(sample.source)} | shared for sample in group.samples]
     write_lines(path, lines)
 
 

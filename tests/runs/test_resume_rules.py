@@ -4,9 +4,11 @@ import shutil
 import pytest
 from omegaconf import OmegaConf
 
+from swiftrl.config.compose import compose
 from swiftrl.messages import UserError
 from swiftrl.runs.directory import Run
 from swiftrl.runs.identity import FREE_KEYS, Identity, default_directory, flatten
+from swiftrl.runs.records import Skipped
 
 
 @pytest.fixture
@@ -111,9 +113,21 @@ def test_values_from_the_environment_are_never_written_but_another_model_is_noti
         reopen({"model.path": "other", "rewards.judge.args.api_key": "renewed"}, public=public)
 
 
-def test_config_yaml_reads_back_as_it_was_given(reopen, job):
-    changes = {"data.system_prompt": "1e-3", "data.prompt_template": "{{ prompt }}\n# 猫: \\boxed{}", "optim.lr": 1e-5}
-    assert OmegaConf.to_container(OmegaConf.load(reopen(changes).path / "config.yaml")) == job(changes).public
+def test_config_yaml_as_a_recipe_is_the_same_run_and_holds_no_secret(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROWS", "private-rows.jsonl")
+    (tmp_path / "private-rows.jsonl").write_text("{}")
+    texts = {"data.system_prompt": "1e-3", "data.prompt_template": "{{ prompt }}\n# 猫: \\boxed{}"}
+    first = compose(["trainer.name=dpo", "model.path=org/m", "data.train=${oc.env:ROWS}", "optim.lr=1e-5"], texts)
+    digests = {first.settings.data.train: "a"}
+    run = Run.open(first, digests)
+    run.write_skipped([Skipped(first.settings.data.train, 0, "too long")])
+    run.close()
+    assert run.path.name.startswith("dpo-path_m-lr_1e-5-")
+    assert not any("private" in file.read_text() for file in run.path.iterdir())
+    again = compose([f"recipe={run.path / 'config.yaml'}"])
+    assert again.settings == first.settings
+    assert Identity.of(again, digests).hash == run.record["identity"]
 
 
 def test_the_default_name_is_short_safe_and_follows_the_identity(job):

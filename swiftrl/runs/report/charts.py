@@ -96,7 +96,7 @@ def _curve(run: RunView, name: str) -> list[dict[str, Any]]:
 
 
 def _reliability(runs: Sequence[RunView]) -> Chart:
-    guide = {"color": "#94a3b8", "dash": "dot", "width": 1}
+    guide = {"color": "#64748b", "dash": "dash", "width": 1}
     traces: list[dict[str, Any]] = [{"x": [0, 1], "y": [0, 1], "mode": "lines", "line": guide, "hoverinfo": "skip"}]
     for run in runs:
         if bins := [one for one in run.reliability or [] if one["count"]]:

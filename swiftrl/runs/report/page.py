@@ -16,6 +16,8 @@ from swiftrl.runs.report.gallery import sample_pages
 from swiftrl.runs.report.reading import RunView, read_runs
 from swiftrl.runs.storage import write_text
 
+_ABSENT = "-"
+
 
 def write_report(run_dirs: Sequence[Path], out: Path | None = None) -> Path:
     """By default it is report.html in the first run."""
@@ -33,12 +35,14 @@ def write_report(run_dirs: Sequence[Path], out: Path | None = None) -> Path:
     templates.filters |= {"number": number, "duration": duration}
     templates.globals |= {"zip": zip, "concerns": concerns, "changes": before_and_after, "sample_pages": sample_pages}
     settings = _settings(runs)
+    differences = {key: row for key, row in settings.items() if len(set(row)) > 1 and key != "output_dir"}
     page = templates.get_template("report.html").render(
         runs=runs,
         sections=chart_sections(runs),
         smoothed=any(run.steps >= SMOOTH_FROM for run in runs),
         settings=settings,
-        differences={key: row for key, row in settings.items() if len(set(row)) > 1 and key != "output_dir"},
+        differences={key: row for key, row in differences.items() if _ABSENT not in row},
+        unshared={key: row for key, row in differences.items() if _ABSENT in row},
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         plotly=get_plotlyjs(),
     )
@@ -52,7 +56,7 @@ def write_report(run_dirs: Sequence[Path], out: Path | None = None) -> Path:
 def _settings(runs: Sequence[RunView]) -> dict[str, list[str]]:
     """Each key's value in each run."""
     keys = sorted({key for run in runs for key in run.settings})
-    return {key: [_show(run.settings[key]) if key in run.settings else "-" for run in runs] for key in keys}
+    return {key: [_show(run.settings[key]) if key in run.settings else _ABSENT for run in runs] for key in keys}
 
 
 def _show(value: Any) -> str:
