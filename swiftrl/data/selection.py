@@ -1,0 +1,88 @@
+"""Which of the checked rows a run uses."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from swiftrl.config.settings import DataSettings
+from swiftrl.data.checking import Checked
+from swiftrl.data.dataset import Part
+from swiftrl.messages import UserError, log
+from swiftrl.runs.records import Skipped
+
+_LIMITS = (
+    ("prompt_tokens", "max_prompt_tokens", "the prompt"),
+    ("longest_response", "max_response_tokens", "a response"),
+)
+
+
+@dataclass(frozen=True)
+class Selection:
+    keys: np.ndarray
+    facts: np.ndarray
+
+    def where(self, which: np.ndarray | slice) -> "Selection":
+        return Selection(self.keys[which], self.facts[which])
+
+
+def select(
+    title: str, parts: Sequence[Part], results: Sequence[Checked], data: DataSettings
+) -> tuple[Selection, list[Skipped]]:
+    """The usable rows and the others, which are counted on screen."""
+    skipped: list[Skipped] = []
+    counts: Counter[str] = Counter()
+    usable = []
+    first_bad = ""
+    for part, checked in zip(parts, results, strict=True):
+        name, keep = part.reader.table.name, checked.facts["sound"].copy()
+        own = []
+        for row, place, reason, bad in checked.faults:
+            own.append(Skipped(name, row, f"{place}: {reason}" if bad else reason))
+            counts["bad" if bad else f"with {reason}"] += 1
+            first_bad = first_bad or (f" The first bad row is {name} {place}: {reason}." if bad else "")
+        for fact, key, what in _LIMITS:
+            limit = getattr(data, key)
+            for index in np.flatnonzero(keep & (checked.facts[fact] > limit)):
+                reason = f"{what} has {checked.facts[fact][index]} tokens, over data.{key}={limit}"
+                own.append(Skipped(name, part.rows[index], reason))
+                counts[f"over data.{key}={limit}"] += 1
+                keep[index] = False
+        for doubt, (rows, place) in checked.doubts.items():
+            log.warning(f"{name}: {rows:,} row(s), the first at {place}, {doubt}.")
+        skipped += sorted(own, key=lambda line: line.row)
+        usable.append(keep)
+    facts, keys = np.concatenate([checked.facts for checked in results]), np.flatnonzero(np.concatenate(usable))
+    if not len(facts):
+        raise UserError(f"{title} selects no rows. Check its slice.")
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
+    # Bad rows are skipped because the user asked for that, so they do not count towards the half.
+    if not len(keys) or len(skipped) - counts["bad"] > len(facts) / 2:
+        raise UserError(
+            f"{title}: {len(skipped):,} of {len(facts):,} rows cannot be used: {reasons}."
+            f"{_limits_that_fit(facts, data) or first_bad or ' Check data.columns, or use other data.'}"
+        )
+    if skipped:
+        log.warning(f"{title}: left out {len(skipped):,} of {len(facts):,} rows: {reasons}.{first_bad}")
+    return Selection(keys, facts[keys]), skipped
+
+
+def hold_out(rows: Selection, share: float) -> tuple[Selection, Selection]:
+    """Training and evaluation rows with no prompt in common. The prompts alone decide, not the seed or their order."""
+    if not 0 < share < 1:
+        raise UserError(f"data.eval={share:g}: a share of data.train must lie between 0 and 1, such as 0.1.")
+    prompts = np.unique(rows.facts["prompt_hash"])
+    if len(prompts) < 2:
+        raise UserError(f"data.eval={share:g}: data.train has only one prompt, so none can be held out.")
+    count = min(max(round(share * len(prompts)), 1), len(prompts) - 1)
+    held = rows.facts["prompt_hash"] < prompts[count]
+    return rows.where(~held), rows.where(held)
+
+
+def _limits_that_fit(facts: np.ndarray, data: DataSettings) -> str:
+    needed = [f"data.{key}={facts[fact].max()}" for fact, key, _ in _LIMITS if facts[fact].max() > getattr(data, key)]
+    if not needed:
+        return ""
+    images = " Smaller images (data.max_pixels) make prompts shorter." if facts["images"].any() else ""
+    return f" Every row would fit with {' '.join(needed)}.{images}"

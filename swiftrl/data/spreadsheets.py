@@ -1,0 +1,99 @@
+"""CSV and TSV as spreadsheets and people write them. Every cell stays the text that was typed."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from swiftrl.data.faults import MAX_ROW_CHARS, BadRow, shown
+from swiftrl.messages import UserError
+
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN = 30
+
+
+def plain_name(header: str) -> str:
+    """A column's name whatever its case and spacing."""
+    return re.sub(r"[\s_-]+", "_", header.strip().strip("\ufeff\u200b").strip().lower())
+
+
+@dataclass(frozen=True)
+class _Header:
+    delimiter: str
+    line: int
+    """Lines above it."""
+    cells: list[str]
+
+
+def read_spreadsheet(
+    lines: Iterator[str], head: str, name: str, known: Collection[str]
+) -> Iterator[tuple[int, dict[str, Any] | BadRow]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    header = _find_header(head, known)
+    if header is None:
+        return
+    dialect: dict[str, Any] = {
+        # With one column, a comma in a line is text.
+        "delimiter": header.delimiter if len(header.cells) > 1 else "\x1f",
+        "skipinitialspace": len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:]),
+        "strict": True,
+    }
+    if header.delimiter == "\t" and _quotes_are_text(head, header):
+        dialect["quoting"] = csv.QUOTE_NONE
+    reader = csv.reader(itertools.islice(lines, header.line, None), **dialect)
+    line = header.line + 1
+    try:
+        names = [cell.strip() for cell in next(reader, [])]
+        if repeated := next((cell for cell in names if cell and names.count(cell) > 1), None):
+            raise UserError(f"{name} line {line}: two columns are named {shown(repeated)}. Rename one.")
+        line = header.line + reader.line_num + 1
+        for cells in reader:
+            if [cell.strip() for cell in cells] != names:
+                yield line, _row(names, cells)
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{name} line {line}: a quotation mark is not closed, or text follows the closing one ({error}). "
+            'Put the whole cell in quotation marks, and write "" for one inside it.'
+        ) from error
+
+
+def _row(names: list[str], cells: list[str]) -> dict[str, Any] | BadRow:
+    if not any(cell.strip() for cell in cells):
+        return {}
+    named = [index for index, name in enumerate(names) if name]
+    if any(cell.strip() for cell in cells[named[-1] + 1 :]) or len(cells) == 1 < len(named):
+        return BadRow(
+            f"{len(cells)} cell(s) under a header of {named[-1] + 1} (a cell that holds the separator needs quotes)"
+        )
+    return {names[index]: cells[index] if index < len(cells) else "" for index in named}
+
+
+def _find_header(head: str, known: Collection[str]) -> _Header | None:
+    """The line, and the separator, that give the most known names; failing that, the most cells."""
+    best: tuple[tuple[int, int, int], _Header] | None = None
+    for number, line in enumerate(itertools.islice(io.StringIO(head, newline=None), _HEADER_WITHIN)):
+        for delimiter in _DELIMITERS:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=delimiter), [])
+                names = {plain_name(cell.strip().strip('"')) for cell in cells} - {""}
+                found = sum(name in known for name in names)
+                rank = (found, -number, len(names)) if found else (0, len(names) > 1, len(names) - 100 * number)
+                if names and (best is None or rank > best[0]):
+                    best = (rank, _Header(delimiter, number, cells))
+    return best[1] if best else None
+
+
+def _quotes_are_text(head: str, header: _Header) -> bool:
+    """Many programs write TSV with no quoting at all, so that a cell may just begin with a quotation mark."""
+    lines = list(io.StringIO(head, newline=None))[header.line :]
+    try:
+        for _ in csv.reader(lines, delimiter="\t", strict=True):
+            pass
+    except csv.Error:
+        return all(line.count("\t") == len(header.cells) - 1 for line in lines[:-1] if line.strip())
+    return False
