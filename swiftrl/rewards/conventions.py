@@ -6,9 +6,10 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from swiftrl.config.schema import did_you_mean
 from swiftrl.groups.types import Group
 from swiftrl.messages import UserError
-from swiftrl.rewards.loading import Reward, nearest, options_of
+from swiftrl.rewards.loading import Reward, options_of
 from swiftrl.rewards.registry import BUILT_IN
 
 _ONE_RESPONSE = ("solution_str", "predict_str", "predict", "model_output")
@@ -57,7 +58,9 @@ class Convention:
             self.needed_columns.append("answer")
         for key in reward.args:
             if key not in self._named and not self._takes_any:
-                raise UserError(f'{reward.label} takes no "{key}", which is in its args.{nearest(key, self._named)}')
+                raise UserError(
+                    f'{reward.label} takes no "{key}", which is in its args.{did_you_mean(key, self._named)}'
+                )
 
     def calls(
         self,

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -77,14 +77,18 @@ class EventLoop:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def run(self, call: Callable[[], Awaitable[T]], seconds: float | None) -> T:
-        async def guarded() -> T:
+    def run(self, calls: list[Awaitable[T]], seconds: float | None) -> list[T]:
+        """Await the calls together. When one fails or time is up, the rest are cancelled."""
+
+        async def guarded(call: Awaitable[T]) -> T:
             try:
-                return await call()
-            except SystemExit as error:  # It would stop the loop.
+                return await call
+            except (Exception, asyncio.CancelledError):
+                raise
+            except BaseException as error:  # SystemExit would stop the loop.
                 raise _as_exception(error) from error
 
-        future = asyncio.run_coroutine_threadsafe(guarded(), self._loop)
+        future = asyncio.run_coroutine_threadsafe(all_or_none(map(guarded, calls)), self._loop)
         try:
             return _result(future, seconds)
         finally:
@@ -96,6 +100,17 @@ class EventLoop:
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop):  # On leaving, it cancels what still runs.
             self._loop.run_forever()
+
+
+async def all_or_none(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """asyncio.gather, but no call outlives the first failure."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _result(future: Future[T], seconds: float | None) -> T:

@@ -15,6 +15,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from swiftrl.messages import UserError
 from swiftrl.rewards.answers.extraction import Turns, outside_thinking, text_of, whole_responses
+from swiftrl.rewards.deadlines import all_or_none
 
 if TYPE_CHECKING:
     import httpx
@@ -77,14 +78,9 @@ async def judge(
             return _read_score(await _ask(client, endpoint, body, attempts), scale)
 
         # Equal responses are judged once, so they cannot get unequal scores.
-        tasks = {case: asyncio.ensure_future(score(*case)) for case in dict.fromkeys(cases)}
-        try:
-            await asyncio.gather(*tasks.values())
-        finally:
-            for task in tasks.values():
-                task.cancel()
-            await asyncio.gather(*tasks.values(), return_exceptions=True)
-    return [tasks[case].result() for case in cases]
+        distinct = list(dict.fromkeys(cases))
+        scores = await all_or_none(score(*case) for case in distinct)
+    return [scores[distinct.index(case)] for case in cases]
 
 
 def _case(prompt: Turns, response: str, reference: Any) -> str:

@@ -1,10 +1,9 @@
 """From a reward's settings to its function."""
 
-import difflib
 import hashlib
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from swiftrl.config.schema import did_you_mean
 from swiftrl.config.settings import RewardSettings
 from swiftrl.messages import UserError
 from swiftrl.rewards.registry import BUILT_IN, REGISTERED, RewardFunction
@@ -69,19 +69,13 @@ def load_reward(name: str, settings: RewardSettings, max_new_tokens: int) -> Rew
         args["limit"] = args.get("limit") or max_new_tokens
         if (args.get("buffer") or 0) > args["limit"]:
             raise UserError(f"rewards.{name}.args.buffer is above the limit of {args['limit']} tokens. Lower it.")
-    is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
+    is_async = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
     return Reward(name, settings, fn, args, is_async, settings.concurrency or _default_concurrency(fn, is_async))
 
 
 def options_of(fn: RewardFunction) -> dict[str, inspect.Parameter]:
     """What a built-in takes as `args`: its keyword-only parameters."""
     return {name: p for name, p in inspect.signature(fn).parameters.items() if p.kind is p.KEYWORD_ONLY}
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing."""
-    close = difflib.get_close_matches(word, list(choices), n=1)
-    return f' Did you mean "{close[0]}"?' if close else ""
 
 
 def _default_concurrency(fn: RewardFunction, is_async: bool) -> int:
@@ -99,7 +93,9 @@ def _built_in_args(name: str, fn: RewardFunction, args: Mapping[str, Any]) -> di
     for key, value in args.items():
         where = f"rewards.{name}.args.{key}"
         if key not in options:
-            raise UserError(f"{where} is unknown: {fn.__name__} takes {', '.join(options)}.{nearest(key, options)}")
+            raise UserError(
+                f"{where} is unknown: {fn.__name__} takes {', '.join(options)}.{did_you_mean(key, options)}"
+            )
         try:
             checked[key] = TypeAdapter(types[key]).validate_python(value)
         except ValidationError as error:
@@ -117,8 +113,8 @@ def _check_address(name: str, target: str) -> None:
     if not source:
         known = [*BUILT_IN, *REGISTERED]
         raise UserError(
-            f'rewards.{name}: no reward is called "{target}".{nearest(target, known)} There are {", ".join(known)}; '
-            f"for your own, set rewards.{name}.fn=file.py:function."
+            f'rewards.{name}: no reward is called "{target}".{did_you_mean(target, known)} '
+            f"There are {', '.join(known)}; for your own, set rewards.{name}.fn=file.py:function."
         )
     if _is_path(source) and not Path(source).expanduser().is_file():
         raise UserError(f'rewards.{name}.fn: file "{source}" not found (looked from {Path.cwd()}). Fix the path.')
@@ -159,7 +155,7 @@ def _import_function(name: str, target: str) -> RewardFunction:
     fn = getattr(module, function, None)
     if not callable(fn):
         functions = [key for key, value in vars(module).items() if callable(value)]
-        raise UserError(f'rewards.{name}.fn: {source} has no function "{function}".{nearest(function, functions)}')
+        raise UserError(f'rewards.{name}.fn: {source} has no function "{function}".{did_you_mean(function, functions)}')
     if inspect.isclass(fn):
         raise UserError(f"rewards.{name}.fn: {function} is a class. Make an instance in {source} and name that.")
     return fn

@@ -1,6 +1,5 @@
 """One reward function over many groups: concurrency, time limit, retries."""
 
-import asyncio
 import inspect
 import re
 import threading
@@ -100,17 +99,15 @@ class Runner:
         notes = Notes()
         calls = self.convention.calls(job.group, job.columns, job.state, notes.log_metric, notes.log_extra)
         fn, seconds = self.reward.fn, self.reward.settings.timeout
-        if self.reward.is_async:
 
-            async def together() -> list[Any]:
-                return (
-                    await asyncio.gather(*(fn(**call) for call in calls)) if len(calls) > 1 else [await fn(**calls[0])]
-                )
+        def call_all() -> list[Any]:
+            return [fn(**call) for call in calls]
 
-            results = self._event_loop().run(together, seconds)
-        else:
-            within = on_main_thread if self.runs_here else on_own_thread
-            results = within(lambda: [fn(**call) for call in calls], seconds)
+        # Calling an async function only makes its coroutine; a plain decorator may hand one on too.
+        within = on_main_thread if self.runs_here else on_own_thread
+        results = call_all() if self.reward.is_async else within(call_all, seconds)
+        if any(map(inspect.isawaitable, results)):
+            results = self._event_loop().run(results, seconds)
         return read_grades(results if self.convention.per_response else results[0], len(job.group.responses), notes)
 
     def _event_loop(self) -> EventLoop:

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from swiftrl.config.schema import did_you_mean
 from swiftrl.config.settings import DataSettings, Settings
 from swiftrl.groups.types import Group
 from swiftrl.messages import UserError, log
 from swiftrl.rewards.answers.symbolic import stop_idle_workers
 from swiftrl.rewards.conventions import TrainerState
-from swiftrl.rewards.loading import Reward, check_rewards, load_reward, nearest
+from swiftrl.rewards.loading import Reward, check_rewards, load_reward
 from swiftrl.rewards.results import Grades, Notes, read_grades
 from swiftrl.rewards.running import Failure, Job, Outcome, Runner
 
@@ -122,7 +123,7 @@ class Scorer:
             lack = f'{reward.label} needs the column "{name}", which row {example.row} of {example.source} lacks'
             if not self._mixed_sources:
                 raise UserError(
-                    f"{lack} (it has {', '.join(columns) or 'only a prompt'}).{nearest(name, columns)} "
+                    f"{lack} (it has {', '.join(columns) or 'only a prompt'}).{did_you_mean(name, columns)} "
                     f"Add the column, map it with data.columns, or give a value in rewards.{reward.name}.args."
                 )
             if self._first_time(reward, f"column {name}"):

@@ -36,6 +36,8 @@ _REWRITES = [
     ]
 ]
 _LEAD_IN = re.compile(r"^(?:(?:so|thus|therefore),? )?(?:the )?(?:final |correct )?answer(?: is:?| ?:) ?", re.I)
+_ROUGHLY = re.compile(r"^(?:\\approx|≈|about|approximately) ?(?=[-$\d])", re.IGNORECASE)
+_SPACED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?: \d{3})+")
 _ENCLOSED = re.compile(r"(\$\$|\$|\*\*|\*|`|\"|')(.+)\1")
 
 
@@ -49,4 +51,5 @@ def plain(answer: str) -> str:
     text = _LEAD_IN.sub("", text.strip()).rstrip(". 。")
     while enclosed := _ENCLOSED.fullmatch(text):
         text = enclosed[2].strip().rstrip(".")
-    return text
+    text = _ROUGHLY.sub("", text)
+    return text.replace(" ", "") if _SPACED_THOUSANDS.fullmatch(text) else text

@@ -39,6 +39,8 @@ def _differ_in_value(gold: Any, answer: Any) -> bool:
     """math-verify's tolerances are absolute, so it takes any two tiny numbers for equal."""
     if isinstance(gold, sympy.Tuple) and isinstance(answer, sympy.Tuple):
         return any(map(_differ_in_value, gold, answer))
+    if isinstance(gold, sympy.FiniteSet) and isinstance(answer, sympy.FiniteSet):
+        return any(all(_differ_in_value(wanted, given) for given in answer.args) for wanted in gold.args)
     sides = [side.rhs if isinstance(side, sympy.Eq) else side for side in (gold, answer)]
     # An unevaluated factor is a per cent sign, which math-verify reads both ways.
     if not all(

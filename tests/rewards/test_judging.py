@@ -1,0 +1,104 @@
+import base64
+import io
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from PIL import Image
+
+from swiftrl.messages import UserError
+
+
+class Endpoint(BaseHTTPRequestHandler):
+    """Its verdict is the text of the response it is shown, once it has given the statuses in `server.refusals`."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((self.path, self.headers["Authorization"], body))
+        content = body["messages"][1]["content"]
+        verdict = json.loads(content if isinstance(content, str) else content[-1]["text"])["response"]
+        status = self.server.refusals.pop(0) if self.server.refusals else 200
+        if status is None:
+            return
+        reply = {"choices": [{"message": {"content": verdict}}]} if status == 200 else [self.headers["Authorization"]]
+        self.send_response(status)
+        self.send_header("Retry-After", "0")
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
+        server.requests, server.refusals = [], []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def judged(server, scorer):
+    def score(*groups, on_error="raise", **args):
+        args = {"url": f"http://127.0.0.1:{server.server_port}/v1/", "model": "m", "rubric": "Be {fair}.", **args}
+        scored = scorer(judge={"args": args, "on_error": on_error}).score(groups, 1, 1)
+        return [[response.reward for response in each.responses] for each in scored.groups]
+
+    return score
+
+
+def test_scores_are_read_and_scaled(judged, group):
+    verdicts = ["Score: 7", "Score: 1 was my first thought.\n**Score:** 2.5/10", '{"score": 10}', "4"]
+    assert judged(group(*verdicts)) == [[0.7, 0.25, 1, 0.4]]
+    assert judged(group("Score: 4"), scale=5) == [[0.8]]
+
+
+def test_the_request_holds_the_rubric_the_row_and_its_images(judged, group, server, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "sesame")
+    row = group("<think>private</think>3", "3", images=(Image.new("RGB", (3, 2), "red"),), answer="gold")
+    assert judged(row, api_key_env="JUDGE_KEY", request={"max_tokens": 9, "temperature": None}) == [[0.3, 0.3]]
+    ((path, key, body),) = server.requests
+    system, user = body.pop("messages")
+    assert (path, key, body) == ("/v1/chat/completions", "Bearer sesame", {"model": "m", "max_tokens": 9})
+    assert "Be {fair}." in system["content"]
+    picture, case = user["content"]
+    assert json.loads(case["text"]) == {"prompt": "Q?", "response": "3", "reference_answer": "gold"}
+    sent = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].split(",")[1])))
+    assert (sent.size, sent.getpixel((0, 0))) == ((3, 2), (255, 0, 0))
+
+
+def test_no_key_is_sent_unless_asked(judged, group, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sesame")
+    judged(group("1"))
+    assert server.requests[0][1] is None
+
+
+def test_a_busy_server_or_a_dropped_connection_is_tried_again(judged, group, server):
+    server.refusals += [None, 429, 503]
+    assert judged(group("5")) == [[0.5]]
+    assert len(server.requests) == 4
+
+
+@pytest.mark.parametrize(("status", "requests"), [(429, 2), (404, 1), (401, 1)])
+def test_a_lasting_refusal_is_reported(judged, group, server, status, requests):
+    server.refusals += [status] * 9
+    with pytest.raises(UserError, match=f"the judge answered {status}"):
+        judged(group("5"), attempts=2)
+    assert len(server.requests) == requests
+
+
+def test_a_refused_key_is_not_quoted(judged, group, server, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "sesame")
+    server.refusals.append(401)
+    with pytest.raises(UserError, match="api_key_env") as error:
+        judged(group("5"), api_key_env="JUDGE_KEY")
+    assert "sesame" not in str(error.value)
+
+
+@pytest.mark.parametrize("verdict", ["Quite good.", "Score: 11", "Score: -1", "Score: 4/5"])
+def test_an_unreadable_verdict_is_never_a_zero(judged, group, verdict):
+    assert judged(group(verdict), group("6"), on_error="skip_group") == [[0.6]]
