@@ -35,7 +35,7 @@ def make_vllm_engine(
 
     backend: Backend
     if settings.rollout.vllm.mode == "colocate":
-        backend = Colocated(settings, world, base_path, dtype)
+        backend = Colocated(settings, world, encoder.processor, base_path, dtype)
     else:
         backend = Server(settings, world)
     return VllmEngine(backend, encoder, weights, stop_ids)

@@ -83,12 +83,7 @@ def check_server(settings: Settings) -> dict[str, Any]:
 
 
 def _setting_problems(settings: Settings) -> Iterator[str]:
-    rollout, options = settings.rollout, settings.rollout.vllm
-    if rollout.replay_mask is True and rollout.top_k == 0:
-        yield (
-            "rollout.replay_mask=true needs sampling masks, which vLLM reports only with top-k. "
-            "Set rollout.top_k (50, say), or rollout.replay_mask=auto."
-        )
+    options = settings.rollout.vllm
     if options.mode == "colocate":
         for name in sorted(RESERVED.keys() & options.engine_args.keys()):
             yield f"rollout.vllm.engine_args.{name} cannot be set: it follows from {RESERVED[name]}."
@@ -107,5 +102,5 @@ def _server_faults(settings: Settings, config: dict[str, Any]) -> Iterator[str]:
         yield f"its processor settings are {theirs}, but model.processor is {settings.model.processor}"
     if model.get("return_sampling_mask") and settings.rollout.top_k == 0:
         yield "it reports sampling masks, and so refuses rollout.top_k=0"
-    if not model.get("return_sampling_mask") and settings.rollout.replay_mask is True:
+    if not model.get("return_sampling_mask") and settings.rollout.replay_mask is True and wants_masks(settings):
         yield "it reports no sampling masks, which rollout.replay_mask=true needs"

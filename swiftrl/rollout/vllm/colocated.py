@@ -6,17 +6,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from transformers import AutoConfig
 
 from swiftrl.config.settings import Settings
 from swiftrl.distributed.world import World
 from swiftrl.messages import UserError, log
+from swiftrl.models.processing import takes_images
 from swiftrl.rollout.vllm.backend import Completion, Request, Weights
 from swiftrl.rollout.vllm.checks import check_tensor_parallel, wants_masks
 
 
-def engine_arguments(settings: Settings, world: World, base_path: str, dtype: torch.dtype) -> dict[str, Any]:
-    from transformers import AutoConfig
-
+def engine_arguments(
+    settings: Settings, world: World, processor: Any, base_path: str, dtype: torch.dtype
+) -> dict[str, Any]:
     config = AutoConfig.from_pretrained(base_path, trust_remote_code=settings.model.trust_remote_code)
     longest = settings.data.max_prompt_tokens + settings.rollout.max_new_tokens
     options, on_gpu = settings.rollout.vllm, world.device.type == "cuda"
@@ -32,22 +34,26 @@ def engine_arguments(settings: Settings, world: World, base_path: str, dtype: to
         "return_sampling_mask": wants_masks(settings) and on_gpu,
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
+        "use_tqdm_on_load": False,
         "max_model_len": min(longest, getattr(config.get_text_config(), "max_position_embeddings", longest)),
     }
-    if hasattr(config, "vision_config"):
-        arguments["mm_processor_kwargs"] = dict(settings.model.processor)
+    if takes_images(processor):
+        # The run's pixel limits are in the processor's size. vLLM's own would resize an image outside them again.
+        size = getattr(processor.image_processor, "size", None)
+        limits = {"size": dict(size)} if size and (settings.data.min_pixels or settings.data.max_pixels) else {}
+        arguments["mm_processor_kwargs"] = settings.model.processor | limits
         # Otherwise memory is set aside for the largest video that the model could take.
         arguments["limit_mm_per_prompt"] = {"video": 0}
     return arguments | options.engine_args
 
 
 class Colocated:
-    def __init__(self, settings: Settings, world: World, base_path: str, dtype: torch.dtype) -> None:
+    def __init__(self, settings: Settings, world: World, processor: Any, base_path: str, dtype: torch.dtype) -> None:
         check_tensor_parallel(settings, world.size)
         _set_environment(world)
         from vllm import LLM, EngineArgs
 
-        arguments = engine_arguments(settings, world, base_path, dtype)
+        arguments = engine_arguments(settings, world, processor, base_path, dtype)
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):
             # It caps the allocator of the whole process, also while vLLM sleeps and the update needs the room.
             arguments.setdefault("enable_extensible_kv_cache", False)

@@ -67,7 +67,7 @@ class VllmEngine:
             # vLLM's own choice of end tokens is turned off, so that both engines stop on the same ones.
             "ignore_eos": True,
             "stop_token_ids": [] if sampling.ignore_eos else self._stop_ids,
-            "logit_bias": {int(token): BAN for token in self._encoder.banned_ids} or None,
+            "logit_bias": dict.fromkeys(self._encoder.banned_ids, BAN) or None,
             "logprobs": 0,
             "detokenize": False,
         }
@@ -75,7 +75,7 @@ class VllmEngine:
     def _request(self, group: Group, sampling: Sampling, parameters: dict[str, Any]) -> Request:
         rngs = (keyed_rng(*sampling.key, group.example.key, sample) for sample in range(sampling.samples))
         samples = tuple(parameters | {"seed": int(rng.integers(2**63))} for rng in rngs)
-        return Request(list(map(int, self._encoder.unexpanded_ids(group.prompt))), group.prompt.images, samples)
+        return Request(self._encoder.unexpanded_ids(group.prompt), group.prompt.images, samples)
 
     def _response(self, group: Group, completion: Completion, sampling: Sampling) -> Response:
         _check_prompt(group, completion.prompt_ids)
@@ -108,6 +108,6 @@ def _check_prompt(group: Group, theirs: Sequence[int]) -> None:
     raise UserError(
         f"{group.example.source} row {group.example.row}: vLLM made {len(theirs)} tokens of this prompt and the "
         f"trainer {len(ours)}; they differ from token {next(differing, min(len(ours), len(theirs)))}. Their image "
-        "processors disagree. Size images with data.min_pixels and data.max_pixels instead of model.processor, "
-        "or set rollout.engine=builtin."
+        "processors disagree. Give model.processor every image setting in which this run differs from the base model "
+        "(and a server the same, with --mm-processor-kwargs), or set rollout.engine=builtin."
     )
