@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from swiftrl.distributed.optimizer import MOMENTS, build_optimizer, clipping_factor, set_learning_rates
+from swiftrl.distributed.placement import place_buffers, place_weight
 from swiftrl.distributed.strategy import Strategy
 
 _BUCKET_ELEMENTS = 2**24
@@ -19,6 +20,8 @@ _BUCKET_ELEMENTS = 2**24
 
 class Replicated(Strategy):
     """`launch.strategy=ddp`. Forward and backward make no collective call, so no wrapper is needed."""
+
+    survives_failed_backward = True
 
     def prepare(
         self, root: nn.Module, layers: Sequence[nn.Module], parameter_groups: Mapping[str, Sequence[str]]
@@ -54,6 +57,8 @@ class Replicated(Strategy):
         return norm
 
     def discard_gradients(self) -> None:
+        if not self.survives_failed_backward:
+            super().discard_gradients()
         self.optimizer.zero_grad()
 
     def gathered(self, *modules: nn.Module) -> AbstractContextManager[Any]:
@@ -88,7 +93,10 @@ class Replicated(Strategy):
                 }
 
     def _place(self, module: nn.Module, layers: Sequence[nn.Module]) -> None:
-        module.to(self.world.device)
+        place_buffers(module, self.world.device)
+        for weight in module.parameters():
+            if type(weight) is nn.Parameter:  # Not one that a subclass has sharded already.
+                place_weight(weight, self.world.device, torch.float32 if weight.requires_grad else self.dtype)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor.detach()

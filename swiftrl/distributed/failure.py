@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, NoReturn
 
+from swiftrl.config.references import redact
 from swiftrl.messages import UserError
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def reporting_failure() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        _fail(2, f"Error: {error}")
+        _fail(2, f"error: {error}")
     except Exception:
         _fail(1, f"Process {os.environ['RANK']} failed:\n{traceback.format_exc()}")
     finally:
@@ -76,7 +77,7 @@ def _fail(code: int, text: str) -> NoReturn:
         if store is not None and store.add("failures", 1) > 1:
             code, first = int(store.get("exit code")), False
     if first:
-        print(text, file=sys.stderr, flush=True)
+        print(redact(text), file=sys.stderr, flush=True)
         if store is not None:
             with suppress(RuntimeError):
                 store.set("exit code", str(code))

@@ -8,6 +8,7 @@ import os
 from swiftrl.config.settings import LaunchSettings, Settings
 from swiftrl.distributed import outside
 from swiftrl.distributed.failure import reporting_failure
+from swiftrl.distributed.zero_config import stage_of, users_config
 from swiftrl.messages import UserError
 
 __all__ = ["check_hardware", "reporting_failure", "spawn_if_needed"]
@@ -45,7 +46,8 @@ def check_hardware(settings: Settings) -> None:
                 f"This recipe needs {needs.gpus} GPU{'s' * (needs.gpus > 1)} of {needs.gpu_memory_gb:g} GB to train "
                 f"{needs.model}, and this job has {has}. Try recipe={needs.instead}, or set requires=null to go ahead."
             )
-    if launch.strategy.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
+    users_config(launch)
+    if stage_of(launch) and importlib.util.find_spec("deepspeed") is None:
         raise UserError(
             f"launch.strategy={launch.strategy} needs DeepSpeed, which is not installed. "
             "Run `pip install 'swiftrl[deepspeed]'`, or set launch.strategy=fsdp2."
@@ -67,9 +69,10 @@ def spawn_if_needed(settings: Settings, arguments: list[str]) -> int | None:
     if processes * launch.nodes == 1:
         return None
     if launch.nodes > 1 and launch.address is None:
-        raise UserError(f"launch.nodes={launch.nodes} needs launch.address, the host:port of node 0, on every node.")
-    if launch.node_rank >= launch.nodes:
-        raise UserError(f"launch.node_rank={launch.node_rank} must be below launch.nodes={launch.nodes}.")
+        if "MASTER_ADDR" not in os.environ:
+            raise UserError(f"launch.nodes is {launch.nodes}, but launch.address is not set. Give node 0's host:port.")
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ.get('MASTER_PORT', outside.DEFAULT_PORT)}"
+        launch = launch.model_copy(update={"address": address})
 
     from swiftrl.distributed.spawn import spawn
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from swiftrl.config.settings import Settings
 from swiftrl.distributed.world import World
+from swiftrl.messages import UserError
 
 
 class Strategy(ABC):
@@ -23,6 +24,8 @@ class Strategy(ABC):
 
     shards_weights: bool = False
     """Whether a plain forward makes collective calls."""
+    survives_failed_backward: bool = False
+    """Whether `discard_gradients` can undo a forward or backward that ran out of memory."""
 
     def __init__(self, settings: Settings, world: World, dtype: torch.dtype) -> None:
         self.settings = settings
@@ -44,7 +47,8 @@ class Strategy(ABC):
         """Place the module that is trained, build its optimizer from `settings.optim`, and return its forward.
 
         `layers` are the units to shard by. `parameter_groups` names the trainable weights that share a learning
-        rate. Trainable weights arrive in float32 and frozen ones in `dtype`; float buffers keep their dtype.
+        rate. Weights may arrive in any float dtype: trainable ones get float32 masters, frozen ones become `dtype`, and
+        buffers keep theirs. Load a checkpoint in its own dtype, which maps the file and makes no copy for each rank.
         """
 
     @abstractmethod
@@ -53,7 +57,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor, last: bool) -> None:
-        """Add one micro-batch's gradient, in float32. The update's gradient is the *sum* over micro-batches and ranks."""
+        """Add one micro-batch's gradient, in float32. An update's is the *sum* over micro-batches and ranks."""
 
     @abstractmethod
     def step(self, learning_rates: Mapping[str, float], veto: bool = False) -> float:
@@ -63,9 +67,12 @@ class Strategy(ABC):
         the optimizer's state stay as they were.
         """
 
-    @abstractmethod
     def discard_gradients(self) -> None:
-        """Forget a half-done update, after running out of memory on one process."""
+        """Forget a half-done update, after running out of memory in a job of one process."""
+        raise UserError(
+            f"Out of memory, and launch.strategy={self.settings.launch.strategy} cannot try an update again. "
+            "Set a smaller train.max_tokens_per_microbatch; the run resumes from its last checkpoint."
+        )
 
     @abstractmethod
     def gathered(self, *modules: nn.Module) -> AbstractContextManager[Any]:

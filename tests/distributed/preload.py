@@ -1,0 +1,31 @@
+"""Imported once by the server that test processes are forked from."""
+
+import contextlib
+import gc
+import importlib
+import os
+
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+for name in (
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "accelerate",
+    "deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+    "peft",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
+    "transformers.models.qwen2_5_vl.processing_qwen2_5_vl",
+    "swiftrl.api.training",
+    "swiftrl.cli.main",
+    "pytest",
+):
+    with contextlib.suppress(ImportError):
+        importlib.import_module(name)
+
+with contextlib.suppress(ImportError):
+    from deepspeed.ops import __compatible_ops__  # noqa: F401  (asking for it probes the machine, once)
+
+gc.freeze()
