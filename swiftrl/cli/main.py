@@ -1,6 +1,7 @@
 """The `swiftrl` command. A command's module is imported only when it is run."""
 
 import importlib
+import io
 import logging
 import os
 import re
@@ -37,7 +38,11 @@ To see it learn on a CPU: swiftrl train recipe=papo_smolvlm"""
 def main(argv: Sequence[str] | None = None) -> int:
     # The deepspeed launcher adds --local_rank=N, and sets the same in the environment.
     arguments = [a for a in (sys.argv[1:] if argv is None else argv) if not re.fullmatch(r"--local[_-]rank=\d+", a)]
-    handler, level = _StderrHandler(), log.level
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
+    handler, level, propagate = _StderrHandler(), log.level, log.propagate
+    # Some libraries give the root logger a handler, which would print each line again.
+    log.propagate = False
     log.addHandler(handler)
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
@@ -54,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+        log.propagate = propagate
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -41,7 +41,9 @@ def run_jobs(jobs: list[list[str]]) -> int:
         if child is not None:
             child.send_signal(number)
 
-    previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    # A signal that is ignored, as under nohup, stays ignored.
+    heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, pass_on) for number in heeded}
     failures = []
     try:
         for number, arguments in enumerate(jobs):

@@ -5,6 +5,7 @@ import argparse
 from swiftrl.config.checks import require_training_data
 from swiftrl.config.compose import compose
 from swiftrl.config.job import Job
+from swiftrl.config.references import hiding_secrets
 
 EXAMPLES = """examples:
   swiftrl train recipe=papo_smolvlm
@@ -55,6 +56,11 @@ def _check(job: Job) -> None:
     from swiftrl.distributed.launch import check_hardware
 
     check_hardware(job.settings)
+    # Without rewards nothing is sampled.
+    if job.settings.rollout.engine == "vllm" and job.settings.rewards:
+        from swiftrl.rollout.vllm import check_vllm
+
+        check_vllm(job.settings)
 
 
 def _train(job: Job, arguments: list[str]) -> int:
@@ -63,7 +69,7 @@ def _train(job: Job, arguments: list[str]) -> int:
     code = spawn_if_needed(job.settings, ["train", *arguments])
     if code is not None:
         return code
-    with reporting_failure():
+    with reporting_failure(), hiding_secrets():
         from swiftrl.api.training import run_training
 
         run_training(job)

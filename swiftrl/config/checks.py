@@ -69,8 +69,6 @@ def _rewards(settings: Settings) -> Iterator[str]:
     for name, reward in settings.rewards.items():
         if reward.fn and reward.model:
             yield f"rewards.{name} has both fn and model. Set one to null, or make them two rewards."
-        if name == "mean":
-            yield "rewards.mean would be logged as reward/mean, which is the total. Give it another name."
     if isinstance(trainer, GrpoSettings) and trainer.dynamic_sampling:
         watched = trainer.dynamic_sampling.reward
         if watched is not None and watched not in settings.rewards:

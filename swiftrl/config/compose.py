@@ -12,8 +12,8 @@ from swiftrl.config.methods import METHOD_SETTINGS, TrainerSettings
 from swiftrl.config.overrides import assign, parse_override, parse_value, remove, unquote
 from swiftrl.config.plugins import import_plugins
 from swiftrl.config.recipe_file import read_recipe
-from swiftrl.config.references import follow_references, redact
-from swiftrl.config.schema import Kind, did_you_mean
+from swiftrl.config.references import follow_references, hiding_secrets
+from swiftrl.config.schema import Kind, did_you_mean, nearest
 from swiftrl.config.settings import Settings
 from swiftrl.config.tree import OVERRIDE_RANK, Branch, Leaf, find, from_python, is_null, located, rank_of
 from swiftrl.config.validation import missing, plain_values, public_values, validate
@@ -22,12 +22,8 @@ from swiftrl.messages import UserError, log
 
 def compose(arguments: Sequence[str], overrides: Mapping[str, Any] | None = None) -> Job:
     """`arguments` are `recipe=...` and `key=value`. `overrides` are Python values, dotted or nested, and come last."""
-    try:
+    with hiding_secrets():
         return _compose(arguments, dict(overrides or {}))
-    except UserError as error:
-        if redact(str(error)) == str(error):
-            raise
-        raise UserError(redact(str(error))) from None
 
 
 def _compose(arguments: Sequence[str], values: dict[str, Any]) -> Job:
@@ -43,11 +39,11 @@ def _compose(arguments: Sequence[str], values: dict[str, Any]) -> Job:
         rest.append(argument)
     if (chosen := values.pop("recipe", None)) is not None:
         recipe = str(chosen)
-    layers = compose_layers(recipe, blocks, Kind(Settings))
+    layers = compose_layers(recipe, blocks)
 
     # The trainer's keys are known only after the plugins are imported, and a plugin may import torch:
     # so first check everything else.
-    open_root = Kind(Settings, trainer=dict[str, Any])
+    open_root = Kind(Settings, trainer=Any)
     tree = _overridden(layers, blocks, rest, values, open_root)
     others = {name: section for name, section in tree.items() if name != "trainer"}
     name = _trainer_name(tree)
@@ -94,6 +90,8 @@ def _method(name: str, tree: Branch) -> type[TrainerSettings]:
     section, typed = tree.get("trainer"), find(tree, ("trainer", "name"))
     if isinstance(section, Leaf) and not is_null(section):
         raise UserError(located(section, f"trainer is a section. Did you mean trainer.name={section.value}?"))
+    if typed is None and isinstance(section, dict) and (misspelt := nearest("name", section, cutoff=0.75)):
+        raise UserError(located(section[misspelt], f"trainer.{misspelt} is not a setting. Did you mean trainer.name?"))
     if not isinstance(typed, Leaf) or not name:
         raise UserError(missing("trainer.name"))
     raise UserError(
@@ -117,7 +115,8 @@ def _drop_keys_of_other_methods(tree: Branch, name: str) -> None:
 
 def _warn_of_inherited_eval(tree: Branch, settings: Settings) -> None:
     train, held_out = find(tree, ("data", "train")), find(tree, ("data", "eval"))
-    if settings.data.eval and not isinstance(settings.data.eval, float) and rank_of(held_out) < rank_of(train):
+    own_set = settings.data.eval not in (None, settings.data.train) and not isinstance(settings.data.eval, float)
+    if own_set and rank_of(held_out) < rank_of(train):
         log.warning(
             "data.train is overridden, but data.eval is still the recipe's (%s). Set data.eval to your own set, "
             "to a share such as 0.1, or to null.",

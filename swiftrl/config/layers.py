@@ -11,18 +11,26 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import yaml
+from pydantic import create_model
 
 from swiftrl.config.catalogue import CONFIGS, GROUPS, find_block, find_recipe
-from swiftrl.config.recipe_file import read_recipe
+from swiftrl.config.methods import METHOD_SETTINGS
+from swiftrl.config.recipe_file import dump_recipe, read_recipe
 from swiftrl.config.schema import Kind
+from swiftrl.config.settings import Settings
 from swiftrl.config.tree import Branch, Leaf, Tree, is_null, located
 from swiftrl.messages import UserError
 
 
-def compose_layers(recipe: str | None, blocks: Mapping[str, str], root: Kind) -> Branch:
+def compose_layers(recipe: str | None, blocks: Mapping[str, str]) -> Branch:
     """`blocks` are the building blocks chosen on the command line, which replace the recipe's."""
-    stage = _Stage(root)
+    # A file is read before the method is known, so with the keys of them all.
+    fields: dict[str, Any] = {
+        name: (field.annotation, None)
+        for method in METHOD_SETTINGS.values()
+        for name, field in method.model_fields.items()
+    }
+    stage = _Stage(Kind(Settings, trainer=create_model("AnyMethod", __config__={"defer_build": True}, **fields)))
     choices = [] if recipe is None else [f"recipe={stage.add_recipe(find_recipe(recipe))}"]
     choices += [f"{group}={stage.add_block(group, name, 0)}" for group, name in blocks.items()]
     return stage.restore(_run_hydra(tuple(stage.files.items()), tuple(choices)))
@@ -37,7 +45,7 @@ class _Stage:
 
     def add_block(self, group: str, name: str, rank: int) -> str:
         block = read_recipe(find_block(group, name), self.root.child(group), rank)
-        self.files[f"{group}/{name}.yaml"] = yaml.safe_dump(self.number(block), sort_keys=False)
+        self.files[f"{group}/{name}.yaml"] = dump_recipe(self.number(block))
         return name
 
     def add_recipe(self, path: Path, children: tuple[Path, ...] = ()) -> str:
@@ -61,7 +69,7 @@ class _Stage:
         body = {"defaults": parents, **self.number(_ranked(tree, rank))}
         if "hydra" in body:
             raise UserError(f"{path}: remove the `hydra` section. output_dir sets the run directory.")
-        self.files[f"recipe/layer{rank}.yaml"] = "# @package _global_\n" + yaml.safe_dump(body, sort_keys=False)
+        self.files[f"recipe/layer{rank}.yaml"] = "# @package _global_\n" + dump_recipe(body)
         return f"layer{rank}"
 
     def number(self, tree: Tree) -> Any:

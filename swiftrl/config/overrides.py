@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from swiftrl.config.catalogue import shipped_recipes
 from swiftrl.config.schema import Kind, nearest
-from swiftrl.config.tree import Branch, Key, Leaf, Tree, find, is_null
+from swiftrl.config.tree import MAX_DEPTH, Branch, Key, Leaf, Tree, find, is_null
 from swiftrl.messages import UserError
 
 # As in Hydra, a backslash escapes only a quote, or a backslash that comes before one.
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 ENTRY = re.compile(rf"({QUOTED.pattern}|[^:={{}}\[\]]+?)\s*[:=]\s*(.*)", re.DOTALL)
-MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -120,10 +119,10 @@ def assign(tree: Branch, key: Key, value: Tree, root: Kind) -> None:
 
 def remove(tree: Branch, key: Key, root: Kind) -> None:
     """Takes a key out, so that its default applies."""
-    branch, section = find(tree, key[:-1]), root.at(key[:-1]).section
+    branch, above = find(tree, key[:-1]), root.at(key[:-1])
     if isinstance(branch, dict) and key[-1] in branch:
         del branch[key[-1]]
-    elif not section or key[-1] not in section.model_fields:
+    elif not above.is_any and not (above.section and key[-1] in above.section.model_fields):
         _refuse_near_miss(tree, key)
         raise UserError(f"~{'.'.join(key)}: there is no such key to remove.")
 

@@ -1,6 +1,7 @@
 """Reads a YAML file as people save it, and writes one that reads back the same."""
 
 import re
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ import yaml
 
 from swiftrl.config.scalars import needs_quotes
 from swiftrl.config.schema import Kind
-from swiftrl.config.tree import Branch, Leaf, Tree
+from swiftrl.config.tree import MAX_DEPTH, Branch, Leaf, Tree
 from swiftrl.messages import UserError, log
 
 MAX_BYTES = 2**20
 MAX_VALUES = 50_000
 NULL, MERGE, TEXT = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "str"))
-INDENT = re.compile(r"^[ \t\xa0]+(?=[^\s#])", re.MULTILINE)
+# libyaml allows tabs after a colon and at the end of a line, as the YAML standard does.
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def read_recipe(path: Path, kind: Kind, rank: int) -> Branch:
@@ -47,24 +49,20 @@ def _read_text(path: Path) -> str:
         if not match.encoding.startswith("utf"):
             log.warning("%s is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.", path)
         text = str(match)
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    # Text from a web page has no-break spaces, in its indentation and after its colons and dashes.
+    margin = r"^[ \t\xa0]*(?:(?:[\w.]+:|-)\xa0)?"
+    return re.sub(margin, lambda match: match[0].replace("\xa0", " "), text, flags=re.MULTILINE)
 
 
 def _parse(text: str, path: Path) -> yaml.Node | None:
-    # libyaml allows tabs after a colon and at the end of a line, as the YAML standard does.
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    if max(text.count("[") - text.count("]"), text.count("{") - text.count("}")) > 1000 or re.search(
-        r"[\[{]{200}", text
-    ):
-        raise RecursionError
-    text = INDENT.sub(lambda indent: indent[0].replace("\xa0", " "), text)
     try:
         try:
-            return yaml.compose(text, loader)
+            _events(text)
         except yaml.MarkedYAMLError:
-            if "\t" not in text:
-                raise
-            return yaml.compose(_without_tab_indents(text, path), loader)
+            text = _untabbed(re.sub(r"^```.*", "", text, flags=re.MULTILINE), path)
+            _events(text)
+        return yaml.compose(text, LOADER)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(
@@ -75,13 +73,36 @@ def _parse(text: str, path: Path) -> yaml.Node | None:
         raise UserError(f"{path}: holds control characters, so it is not a YAML text file.") from None
 
 
-def _without_tab_indents(text: str, path: Path) -> str:
-    indents = list(INDENT.finditer(text))
-    tabbed = [indent for indent in indents if "\t" in indent[0]]
-    if tabbed and any(indent[0].startswith(" ") for indent in indents):
-        line = text.count("\n", 0, tabbed[0].start()) + 1
-        raise UserError(f"{path} line {line}: indented with a tab, and other lines with spaces. Use only spaces.")
-    return re.sub(r"^[ \t]+", lambda indent: indent[0].expandtabs(4), text, flags=re.MULTILINE)
+def _events(text: str) -> tuple[tuple[type, str | None], ...]:
+    """What the text means. Depth is checked here, since libyaml builds nodes by a recursion that Python cannot stop."""
+    events, depth = [], 0
+    for event in yaml.parse(text, LOADER):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        events.append((type(event), getattr(event, "value", None)))
+    return tuple(events)
+
+
+def _untabbed(text: str, path: Path) -> str:
+    """YAML forbids tabs as indentation. They are accepted where every usual tab width gives the same meaning."""
+    first = re.search(r"^ *\t", text, flags=re.MULTILINE)
+    if first is None:
+        return text
+    versions = ["\n".join(_expand_indent(line, width) for line in text.split("\n")) for width in (2, 4, 8)]
+    readings = {}
+    for version in versions:
+        with suppress(yaml.MarkedYAMLError):
+            readings[_events(version)] = version
+    if len(readings) > 1:
+        line = text.count("\n", 0, first.start()) + 1
+        raise UserError(f"{path} line {line}: indented with a tab, whose width changes the meaning. Use spaces.")
+    return next(iter(readings.values()), versions[0])
+
+
+def _expand_indent(line: str, width: int) -> str:
+    rest = line.lstrip(" \t")
+    return line[: len(line) - len(rest)].expandtabs(width) + rest
 
 
 class _Reader:
@@ -98,7 +119,7 @@ class _Reader:
         if isinstance(node, yaml.SequenceNode):
             return [self.read(item, kind.item) for item in node.value]
         if node.tag != NULL:
-            return Leaf(node.value, not node.style, self.where(node), self.rank)
+            return Leaf(node.value, not getattr(node, "style", None), self.where(node), self.rank)
         # A heading with nothing under it changes nothing; only a spelled-out null removes.
         if not node.value and (kind.section or kind.is_map) and not kind.nullable:
             return {}

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from swiftrl.config.overrides import unquote
@@ -91,3 +93,13 @@ def redact(text: str) -> str:
         return text
     longest_first = sorted(_secrets, key=len, reverse=True)
     return re.sub("|".join(map(re.escape, longest_first)), lambda match: _secrets[match[0]], text)
+
+
+@contextmanager
+def hiding_secrets() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if redact(str(error)) == str(error):
+            raise
+        raise UserError(redact(str(error))) from None

@@ -27,7 +27,7 @@ class Kind:
     """The values that one key accepts."""
 
     annotation: Any
-    trainer: Any = Any
+    trainer: Any = None
     """At the root: the class that the `trainer` section follows."""
 
     @property
@@ -69,7 +69,7 @@ class Kind:
 
     def child(self, name: str) -> "Kind":
         """The kind of an entry; anything, under a name that is not known."""
-        if name == "trainer" and self.trainer is not Any:
+        if name == "trainer" and self.trainer is not None:
             return Kind(self.trainer)
         if self.section:
             field = self.section.model_fields.get(name)

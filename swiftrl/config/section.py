@@ -10,7 +10,9 @@ from swiftrl.config.schema import Kind
 class Section(BaseModel):
     """Immutable, and closed to unknown keys. The docstring under a field is its line in the manual."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, validate_default=True
+    )
 
     @field_validator("*", mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """Every setting outside `trainer.*`, with its default."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -9,6 +10,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
+    field_validator,
     model_validator,
 )
 
@@ -49,7 +51,7 @@ class ModelSettings(Section):
 
 class DataSettings(Section):
     train: Sources | None = None
-    """File, folder, glob, hub name[:split], builtin:counting, or a list of them. Needed to train."""
+    """File, folder, glob, hub name[@subset][:split], builtin:counting, or a list of them. Needed to train."""
     eval: float | Sources | dict[str, Sources] | None = None
     """As train; a map of names to sets; or a share of train (0.1), held out by prompt."""
     image_root: str | None = None
@@ -78,6 +80,11 @@ class DataSettings(Section):
     """A new order each epoch, from the seed."""
     on_bad_row: Literal["error", "skip"] = "error"
     """Stop at a broken row, or skip and count it."""
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _share_in_quotes(cls, value: Any) -> Any:
+        return float(value) if isinstance(value, str) and re.fullmatch(r"0?\.[0-9]+", value) else value
 
 
 class VllmSettings(Section):

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 Key: TypeAlias = tuple[str, ...]
 OVERRIDE_RANK = 1_000_000
+MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,24 @@ from swiftrl.messages import UserError
 
 MOST_PROBLEMS = 8
 EXAMPLES = {"model.path": "HuggingFaceTB/SmolLM2-135M-Instruct", "trainer.name": "grpo"}
+# What people who come from other trainers type.
+OTHER_NAMES = {
+    "learning_rate": "optim.lr",
+    "batch_size": "train.prompts_per_step",
+    "per_device_train_batch_size": "train.prompts_per_step",
+    "gradient_accumulation_steps": "train.max_tokens_per_microbatch",
+    "max_steps": "train.steps",
+    "num_train_epochs": "train.epochs",
+    "num_generations": "rollout.group_size",
+    "max_completion_length": "rollout.max_new_tokens",
+    "model_name_or_path": "model.path",
+    "dataset": "data.train",
+    "dataset_name": "data.train",
+    "loss_type": "trainer.loss",
+    "rank": "model.lora.r",
+    "report_to": "log.to",
+    "recipe": "to extend a recipe, with `defaults: [NAME]`",
+}
 
 
 def validate(tree: Branch, root: Kind, trainer: Any = None) -> Settings:
@@ -86,6 +104,8 @@ def _unknown_key(key: Key, below: Tree, root: Kind) -> str:
     typed = ".".join(key + rest)
     if len(key) == 2 and key[0] == "trainer":
         owners = [name for name, method in METHOD_SETTINGS.items() if key[1] in method.model_fields]
+        if key[1] == "beta" and "kl_coef" in siblings:
+            return "trainer.beta is a setting of dpo, not of this trainer. Did you mean trainer.kl_coef?"
         if owners:
             return (
                 f"{typed} is a setting of {' and '.join(owners)}, not of this trainer. Remove it, or set trainer.name."
@@ -103,25 +123,6 @@ def _unknown_key(key: Key, below: Tree, root: Kind) -> str:
     if meant:
         return f"{typed} is not a setting. Did you mean {meant}?"
     return f"{typed} is not a setting. The keys of {'.'.join(key[:-1]) or 'a recipe'} are: {', '.join(siblings)}."
-
-
-OTHER_NAMES = {
-    "learning_rate": "optim.lr",
-    "batch_size": "train.prompts_per_step",
-    "per_device_train_batch_size": "train.prompts_per_step",
-    "gradient_accumulation_steps": "train.max_tokens_per_microbatch",
-    "max_steps": "train.steps",
-    "num_train_epochs": "train.epochs",
-    "num_generations": "rollout.group_size",
-    "max_completion_length": "rollout.max_new_tokens",
-    "model_name_or_path": "model.path",
-    "dataset": "data.train",
-    "dataset_name": "data.train",
-    "loss_type": "trainer.loss",
-    "rank": "model.lora.r",
-    "report_to": "log.to",
-    "recipe": "to extend a recipe, with `defaults: [NAME]`",
-}
 
 
 def _explain(error: ValidationError, prefix: Key, tree: Branch, root: Kind) -> list[str]:
@@ -166,7 +167,7 @@ def _explain_key(key: Key, errors: list[ErrorDetails], tree: Branch, root: Kind)
 
 
 def _wanted(details: ErrorDetails) -> str:
-    message = details["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
+    message = details["msg"].removeprefix("Value error, ").removeprefix("Input should be ").replace("False", "false")
     if details["type"].startswith(("greater", "less")):
         return f"a number {message}"
     words = {"int": "a whole number", "float": "a number", "bool": "true or false", "list": "a list", "dict": "a map"}

@@ -1,0 +1,106 @@
+"""Writes docs/settings.md from the settings classes. With --check, fails if that page is out of date."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from swiftrl.config.methods import (
+    DpoSettings,
+    GrpoSettings,
+    PapoSettings,
+    PpoSettings,
+    RmSettings,
+    TrainerSettings,
+)
+from swiftrl.config.schema import Kind
+from swiftrl.config.settings import Settings
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
+INTRO = """# Settings
+
+Every key, with its default. Set one in a recipe or as `key=value`: see [recipes](recipes.md).
+`swiftrl train recipe=NAME --cfg job` prints the values that a recipe gives them.
+
+`python scripts/settings_doc.py` writes this page from the classes in `swiftrl/config/`; edit those.
+"""
+# Heading, class, and the class whose table already has the rest.
+METHODS = [
+    ("trainer: every method", TrainerSettings, BaseModel),
+    ("trainer: grpo and papo", GrpoSettings, TrainerSettings),
+    ("trainer: papo", PapoSettings, GrpoSettings),
+    ("trainer: dpo", DpoSettings, TrainerSettings),
+    ("trainer: rm", RmSettings, TrainerSettings),
+    ("trainer: ppo", PpoSettings, TrainerSettings),
+]
+Fields = Iterable[tuple[tuple[str, ...], FieldInfo]]
+
+
+def render() -> str:
+    fields = Settings.model_fields
+    sections = [name for name in fields if Kind(fields[name].annotation).section or name == "rewards"]
+    parts = [INTRO, table("Top level", [((name,), fields[name]) for name in fields if name not in sections])]
+    for name in sections:
+        kind = Kind(fields[name].annotation)
+        if name == "trainer":
+            for heading, method, base in METHODS:
+                covered = getattr(base, "__pydantic_fields__", {})
+                parts.append(table(heading, [row for row in Kind(method).fields((name,)) if row[0][1] not in covered]))
+        elif kind.section:
+            parts.append(table(name, kind.fields((name,)), fields[name].description))
+        else:
+            parts.append(table(name, kind.child("NAME").fields((name, "NAME")), fields[name].description))
+    return "\n".join(parts)
+
+
+def table(heading: str, fields: Fields, note: str | None = None) -> str:
+    lines = [
+        f"## {heading}",
+        "",
+        *([note, ""] if note else []),
+        "| Key | Default | Takes | Meaning |",
+        "|---|---|---|---|",
+    ]
+    for key, field in fields:
+        if isinstance(field.default, BaseModel):
+            continue
+        default = "required" if field.is_required() else f"`{spell(field.default)}`"
+        meaning = " ".join((field.description or "").split()).replace("|", "\\|").replace("<", "\\<")
+        lines.append(f"| `{'.'.join(key)}` | {default} | {takes(Kind(field.annotation))} | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+def spell(value: Any) -> str:
+    return value if isinstance(value, str) else re.sub(r"e-0(\d)", r"e-\1", json.dumps(value))
+
+
+def takes(kind: Kind) -> str:
+    words = [f"`{spell(choice)}`" for choice in kind.choices]
+    names = {bool: "`true`, `false`", int: "integer", float: "number", str: "text", dict: "map"}
+    words += [word for python_type, word in names.items() if kind.takes(python_type)]
+    if kind.is_list:
+        words.append(f"list of {takes(kind.item)}")
+    if kind.section:
+        words.append("the keys below")
+    return ", ".join(words + ["`null`"] * kind.nullable)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    if not parser.parse_args().check:
+        PAGE.write_text(render(), encoding="utf-8")
+    elif PAGE.read_text(encoding="utf-8") != render():
+        print("docs/settings.md is out of date. Run: python scripts/settings_doc.py", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
