@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +67,11 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def signature(self) -> Hashable:
+        """Equal for prompts that can share one pass: the same ids, and no images or the very same ones."""
+        return self.ids.numpy().tobytes(), id(self.inputs) if self.images else None
+
 
 @dataclass(frozen=True, eq=False)
 class Response:
@@ -78,7 +83,8 @@ class Response:
     truncated: bool = False
     support: SamplingMask | None = None
     sampler_logprobs: Tensor | None = None
-    """Under the distribution that the token was drawn from, truncation included."""
+    """Over the support where one is recorded. Without one, the built-in sampler's are over the whole vocabulary and
+    vLLM's over its truncated distribution."""
     sampler_entropy: Tensor | None = None
     reward: float | None = None
     """The weighted sum of the rewards, or the given score."""

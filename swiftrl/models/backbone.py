@@ -1,0 +1,217 @@
+"""One model with its heads: from groups to log-probs, values and scores, by either forward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from swiftrl.groups import Group
+from swiftrl.groups.sampling_mask import SamplingMask
+from swiftrl.messages import UserError
+from swiftrl.models.attention import packed_layout
+from swiftrl.models.families import Family
+from swiftrl.models.logprobs import Distribution, OutputLayer
+from swiftrl.models.packed import Packing, Placement, packed_states
+from swiftrl.models.rows import row_states
+from swiftrl.objectives import segments
+
+Pooling = Literal["last", "mean", "max"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a forward is to compute."""
+
+    logprobs: bool = True
+    temperature: float = 1.0
+    banned: tuple[int, ...] = ()
+    values: bool = False
+    pooling: Pooling | None = None
+    """Score each response, pooled this way."""
+    prompt_logprobs: bool = False
+
+
+class Output(NamedTuple):
+    """Flat over a micro-batch's groups and responses, in float32. What was not requested is empty.
+
+    A NamedTuple, because ZeRO-3 does not find the tensors in a dataclass.
+    """
+
+    logprobs: Tensor
+    """[response tokens], over the whole vocabulary."""
+    support_logprobs: Tensor
+    """[response tokens], over each token's sampling support; as `logprobs` where none was recorded."""
+    entropy: Tensor
+    """[response tokens], without gradient."""
+    mean_logits: Tensor
+    """[response tokens], without gradient."""
+    values: Tensor
+    """[response tokens], each read at the position that predicts the token."""
+    scores: Tensor
+    """[responses]"""
+    prompt_logprobs: Tensor
+    """[groups]: the sum over the prompt's `text_positions`."""
+    aux_loss: Tensor
+    """[1]: a mixture-of-experts router's."""
+
+    @classmethod
+    def empty(cls, beside: Tensor) -> "Output":
+        return cls._make(beside.new_zeros(0, dtype=torch.float32) for _ in cls._fields)
+
+    def split(self, parts: Sequence[Sequence[Group]]) -> list["Output"]:
+        """The outputs of consecutive runs of the groups."""
+        tokens = [sum(group.response_tokens for group in part) for part in parts]
+        responses = [sum(len(group.responses) for group in part) for part in parts]
+        sizes = [*[tokens] * 5, responses, [len(part) for part in parts]]
+        pieces = [t.split(size) if len(t) else [t] * len(parts) for t, size in zip(self, sizes, strict=False)]
+        return [Output._make([*fields, self.aux_loss]) for fields in zip(*pieces, strict=True)]
+
+
+def text_positions(ids: Tensor, placeholders: Sequence[int]) -> Tensor:
+    """Where a prompt has a token that can be predicted: not its first, and not an image's."""
+    return 1 + (~torch.isin(ids[1:], torch.tensor(placeholders, dtype=torch.int64))).nonzero()[:, 0]
+
+
+def transformer_blocks(model: nn.Module) -> list[nn.Module]:
+    """The units that a model is sharded by."""
+    kinds = {kind for module in model.modules() for kind in getattr(module, "_no_split_modules", None) or ()}
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return [block for blocks in lists for block in blocks if type(block).__name__ in kinds]
+
+
+class ScalarHead(nn.Module):
+    """A linear layer with one output, kept out of autocast: bfloat16 has too few digits for a score."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.detach().float().clone())
+
+    def forward(self, states: Tensor) -> Tensor:
+        return (states.float() * self.weight.float()).sum(-1)
+
+
+class Backbone(nn.Module):
+    def __init__(
+        self, model: Any, family: Family | None, device: torch.device, dtype: torch.dtype, head: Tensor | None = None
+    ) -> None:
+        """`family` is None for the row-by-row forward; `head` is the [1, hidden] start of a value or score head."""
+        super().__init__()
+        self.model, self.family = model, family
+        self.compute_device, self.compute_dtype = device, dtype
+        self.head = None if head is None else ScalarHead(head)
+        layer = model.get_output_embeddings()
+        self.output_layer = None if layer is None else OutputLayer(layer.weight, layer.bias)
+        self.shares_features = False
+        """Whether `Prompt.features` come from this model's vision tower, or an exact copy."""
+        self.router_loss = False
+        text = model.config.get_text_config()
+        self.distribution = Distribution(
+            scale=(getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0),
+            softcap=getattr(text, "final_logit_softcapping", None),
+        )
+        self._logits_checked = family is not None or layer is None
+
+    def forward(self, groups: Sequence[Group], request: Request) -> Output:
+        states, placements, aux_loss = self._states(groups, with_last_token=request.pooling is not None)
+        output = Output.empty(states)
+        if aux_loss is not None:
+            output = output._replace(aux_loss=aux_loss.float().reshape(1))
+        responses = [response for group in groups for response in group.responses]
+        predicting = torch.cat([place.predicting(len(r)) for place, r in zip(placements, responses, strict=True)])
+        if request.logprobs:
+            output = self._with_logprobs(output, states, predicting, groups, placements, request)
+        if request.values or request.pooling:
+            assert self.head is not None
+            if request.pooling:
+                return output._replace(scores=self.head(_pool(states, placements, request.pooling)))
+            return output._replace(values=self.head(_select(states, predicting)))
+        return output
+
+    def _states(self, groups: Sequence[Group], with_last_token: bool) -> tuple[Tensor, list[Placement], Tensor | None]:
+        model, device = self.model, self.compute_device
+        if self.family is not None:
+            packing = Packing(model, self.family, groups, with_last_token)
+            layout = packed_layout(packing.segments, device, self.compute_dtype)
+            states = packed_states(model, self.family, packing, layout, device, self.shares_features)
+            return states, packing.placements, None
+        last_layer = model.score if self.output_layer is None else model.get_output_embeddings()
+        rows = row_states(model, last_layer, groups, device, self.router_loss)
+        if not self._logits_checked:
+            self._check_logits(rows.states[:1], rows.first_logits)
+        return rows.states, rows.placements, rows.aux_loss
+
+    @torch.no_grad()
+    def _check_logits(self, states: Tensor, expected: Tensor) -> None:
+        """A model may do anything between its output layer and its logits; only scaling and capping are followed."""
+        self._logits_checked = True
+        ours = self.distribution.logits(self.model.get_output_embeddings()(states))[0]
+        tolerance = 1e-3 if self.compute_dtype == torch.float32 else 0.05
+        error = (ours - expected).abs().max() if ours.shape == expected.shape else torch.inf
+        if error > tolerance * (1 + expected.abs().max()):
+            raise UserError(
+                f"{type(self.model).__name__} changes its logits after the output layer in a way that swiftrl does not "
+                "follow, so its log-probs would be wrong. Use another model."
+            )
+
+    def _with_logprobs(
+        self,
+        output: Output,
+        states: Tensor,
+        predicting: Tensor,
+        groups: Sequence[Group],
+        placements: Sequence[Placement],
+        request: Request,
+    ) -> Output:
+        assert self.output_layer is not None
+        responses = [response for group in groups for response in group.responses]
+        index, targets, first = [predicting], [response.ids for response in responses], 0
+        for group in groups if request.prompt_logprobs else ():
+            positions = text_positions(group.prompt.ids, request.banned)
+            index.append(placements[first].prompt.start + positions - 1)
+            targets.append(group.prompt.ids[positions])
+            first += len(group.responses)
+        support = None
+        if any(response.support is not None for response in responses):
+            # A filler has no support, and nothing reads its log-probs.
+            masks = [
+                SamplingMask.from_rows(r.ids[:, None].tolist()) if r.support is None else r.support for r in responses
+            ]
+            support = SamplingMask.concatenate(masks)
+        distribution = replace(self.distribution, temperature=request.temperature, banned=request.banned)
+        selected = _select(states, torch.cat(index)).to(self.compute_dtype)
+        scores = self.output_layer(selected, torch.cat(targets), distribution, support)
+        output = output._replace(**{name: values[: len(predicting)] for name, values in scores._asdict().items()})
+        if request.prompt_logprobs:
+            lengths = [len(positions) for positions in index[1:]]
+            output = output._replace(prompt_logprobs=segments.sums(scores.logprobs[len(predicting) :], lengths))
+        return output
+
+
+def _select(states: Tensor, index: Tensor) -> Tensor:
+    return states.index_select(0, index.to(states.device, non_blocking=True))
+
+
+def _pool(states: Tensor, placements: Sequence[Placement], pooling: Pooling) -> Tensor:
+    """[responses, hidden]"""
+    if pooling == "last":
+        return _select(states, torch.tensor([(place.response or place.prompt)[-1] for place in placements]))
+    lengths = [len(place.prompt) + len(place.response) for place in placements]
+    index = torch.tensor([token for place in placements for part in (place.prompt, place.response) for token in part])
+    rows = _select(states, index).float().split(lengths)
+    return torch.stack([row.mean(0) if pooling == "mean" else row.amax(0) for row in rows])
+
+
+class Root(nn.Module):
+    """All that is trained, in one module with one forward, since DeepSpeed takes only one."""
+
+    def __init__(self, policy: Backbone, critic: Backbone | None = None) -> None:
+        super().__init__()
+        self.policy, self.critic = policy, critic
+
+    def forward(self, groups: Sequence[Group], request: Request) -> Output:
+        if self.critic is None or not request.values:
+            return self.policy(groups, request)
+        output = self.policy(groups, replace(request, values=False))
+        return output._replace(values=self.critic(groups, Request(logprobs=False, values=True)).values)

@@ -1,0 +1,86 @@
+"""Cutting groups into micro-batches that fit a token budget."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from swiftrl.groups import Group
+from swiftrl.models.memory import Shape, free_bytes
+
+# Past this a CPU's matrix products get no faster, so more tokens would only take more memory.
+CPU_TARGET = 640
+_MOST = {"cpu": 4096, "cuda": 32768}
+_LEAST = 256
+
+
+@dataclass
+class Budget:
+    """Tokens a micro-batch."""
+
+    limit: int
+    """A group above this is split, where it may be."""
+    target: int
+    """Groups are put together up to this."""
+
+    @classmethod
+    def automatic(
+        cls, shapes: Sequence[Shape], device: torch.device, dtype: torch.dtype, checkpointing: bool, reserved: int
+    ) -> "Budget":
+        """From the memory that is free, less `reserved` bytes. A power of two, so that it seldom differs between runs."""
+        per_token = sum(shape.activation_bytes(dtype, checkpointing) for shape in shapes)
+        fitting = max(_LEAST, int(0.6 * (free_bytes(device) - reserved) / per_token))
+        limit = min(1 << (fitting.bit_length() - 1), _MOST.get(device.type, _MOST["cpu"]))
+        return cls(limit, min(limit, CPU_TARGET) if device.type == "cpu" else limit)
+
+    def halve(self) -> None:
+        self.limit = max(1, self.limit // 2)
+        self.target = max(1, self.target // 2)
+
+
+@dataclass
+class MicroBatch:
+    groups: list[Group] = field(default_factory=list)
+    owners: list[int] = field(default_factory=list)
+    """For each group, the index of the one that it is, or is a part of."""
+    filler: Group | None = None
+    """Run after the groups, with no weight, where this rank must make the calls that the others make."""
+
+
+def cost(groups: Sequence[Group], shared: bool) -> int:
+    """The tokens that a forward runs, padding included."""
+    if shared:
+        prompts = {group.prompt.signature: len(group.prompt) for group in groups}
+        return sum(prompts.values()) + sum(group.response_tokens for group in groups)
+    rows = [len(group.prompt) + len(response) for group in groups for response in group.responses]
+    return len(rows) * max(rows, default=0)
+
+
+def _parts(group: Group, limit: int, shared: bool) -> Iterator[Group]:
+    part = replace(group, responses=group.responses[:1])
+    for response in group.responses[1:]:
+        larger = replace(part, responses=(*part.responses, response))
+        if cost([larger], shared) > limit:
+            yield part
+            larger = replace(part, responses=(response,))
+        part = larger
+    yield part
+
+
+def micro_batches(
+    groups: Sequence[Group], budget: Budget, shared: bool, split: bool, copies: int = 1
+) -> list[MicroBatch]:
+    """Every response once, each group's in order. `copies` is how many times a forward runs each group."""
+    limit, target = budget.limit // copies, budget.target // copies
+    by_prompt: dict[Hashable, list[int]] = {}
+    for index, group in enumerate(groups):
+        by_prompt.setdefault(group.prompt.signature, []).append(index)
+    batches: list[MicroBatch] = []
+    for owner in (index for indices in by_prompt.values() for index in indices):
+        whole = not split or cost([groups[owner]], shared) <= limit
+        for part in [groups[owner]] if whole else _parts(groups[owner], limit, shared):
+            if not batches or cost([*batches[-1].groups, part], shared) > target:
+                batches.append(MicroBatch())
+            batches[-1].groups.append(part)
+            batches[-1].owners.append(owner)
+    return batches

@@ -1,0 +1,161 @@
+"""Log-probs and entropy from hidden states, a chunk of tokens at a time, so that all logits never exist at once."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from swiftrl.groups.sampling_mask import SamplingMask
+
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+# Finite, because -inf would make the entropy NaN.
+BANNED_LOGIT = -1e9
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """What turns the output layer's product into the distribution that is sampled from and scored under."""
+
+    temperature: float = 1.0
+    banned: tuple[int, ...] = ()
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, product: Tensor) -> Tensor:
+        """The model's own logits, in float32. May overwrite `product`."""
+        logits = product.float()
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+
+    def logprobs(self, logits: Tensor) -> Tensor:
+        """May overwrite `logits`."""
+        if self.temperature != 1:
+            logits.div_(self.temperature)
+        for token in self.banned:
+            logits[:, token] = BANNED_LOGIT
+        return logits.log_softmax(-1)
+
+
+class TokenScores(NamedTuple):
+    """Each is [tokens]. Only the first two carry gradient."""
+
+    logprobs: Tensor
+    support_logprobs: Tensor
+    entropy: Tensor
+    mean_logits: Tensor
+
+
+class _Support(NamedTuple):
+    rows: Tensor
+    ids: Tensor
+
+    def log_mass(self, logprobs: Tensor) -> Tensor:
+        values = logprobs[self.rows, self.ids]
+        peak = values.new_full((len(logprobs),), -torch.inf).scatter_reduce(0, self.rows, values, "amax")
+        shifted = (values - peak[self.rows]).exp().double()
+        return peak + shifted.new_zeros(len(logprobs)).index_add(0, self.rows, shifted).log().float()
+
+
+class _ChunkedScores(torch.autograd.Function):
+    """The backward pass computes each chunk's logits again, but for the last chunk, whose softmax is kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        chunks: list[tuple[slice, _Support | None]],
+        distribution: Distribution,
+        with_gradient: bool,
+    ) -> tuple[Tensor, ...]:
+        logprobs, log_mass, entropy, mean_logits = (
+            states.new_zeros(len(states), dtype=torch.float32) for _ in range(4)
+        )
+        cast = [None if tensor is None else tensor.to(states.dtype) for tensor in (weight, bias)]
+        ctx.kept = None
+        for rows, support in chunks:
+            logits = distribution.logits(linear(states[rows], *cast))  # type: ignore[arg-type]
+            mean_logits[rows] = logits.mean(-1)
+            every = distribution.logprobs(logits)
+            logprobs[rows] = every.gather(1, targets[rows, None])[:, 0]
+            if support is not None:
+                log_mass[rows] = support.log_mass(every)
+            if with_gradient:
+                ctx.kept = every
+            probabilities = torch.exp(every, out=logits)
+            entropy[rows] = -probabilities.mul_(every).sum(-1)
+        ctx.save_for_backward(states, weight, bias, targets, log_mass)
+        ctx.chunks, ctx.distribution = chunks, distribution
+        ctx.mark_non_differentiable(entropy, mean_logits)
+        return logprobs, logprobs - log_mass, entropy, mean_logits
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, bias, targets, log_mass = ctx.saved_tensors
+        whole, within = gradients[:2]
+        distribution = ctx.distribution
+        cast_weight, cast_bias = (None if tensor is None else tensor.to(states.dtype) for tensor in (weight, bias))
+        assert cast_weight is not None
+        to_states = torch.empty_like(states)
+        to_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        to_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for rows, support in reversed(ctx.chunks):
+            every, ctx.kept, slope = ctx.kept, None, None
+            if every is None or distribution.softcap:
+                logits = distribution.logits(linear(states[rows], cast_weight, cast_bias))
+                slope = 1 - (logits / distribution.softcap) ** 2 if distribution.softcap else None
+                every = distribution.logprobs(logits)
+
+            # d log p(target) / d logits = one-hot - p, with p renormalised over the support for the second output.
+            factor = distribution.scale / distribution.temperature
+            both = (whole[rows] + within[rows]) * factor
+            if support is None:
+                to_logits = every.exp_().mul_(-both[:, None])
+            else:
+                inside = (every[support] - log_mass[rows][support.rows]).exp() * (within[rows] * factor)[support.rows]
+                to_logits = every.exp_().mul_(-factor * whole[rows, None])
+                to_logits[support] -= inside
+            to_logits.scatter_add_(1, targets[rows, None], both[:, None])
+            if slope is not None:
+                to_logits.mul_(slope)
+
+            if to_bias is not None:
+                to_bias += to_logits.sum(0)
+            to_logits = to_logits.to(states.dtype)
+            to_states[rows] = to_logits @ cast_weight
+            if to_weight is not None and states.dtype == torch.float32:
+                to_weight.addmm_(to_logits.T, states[rows])
+            elif to_weight is not None:
+                to_weight += to_logits.T @ states[rows]
+        return to_states, to_weight, to_bias, None, None, None, None
+
+
+class OutputLayer(nn.Module):
+    """Holds the model's own output weights, tied, so that sharding gathers them around this forward."""
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None = None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(
+        self, states: Tensor, targets: Tensor, distribution: Distribution, support: SamplingMask | None = None
+    ) -> TokenScores:
+        """`states` are [tokens, hidden] in the dtype to multiply in; `targets` and `support` are in host memory."""
+        device = states.device
+        size = max(1, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cpu"]) // len(self.weight))
+        chunks: list[tuple[slice, _Support | None]] = []
+        for start in range(0, len(states), size):
+            rows = slice(start, min(start + size, len(states)))
+            part = None if support is None else support.select(torch.arange(rows.start, rows.stop))
+            index = (
+                None if part is None else (t.long().to(device, non_blocking=True) for t in (part.row_of_id, part.ids))
+            )
+            chunks.append((rows, None if index is None else _Support(*index)))
+        targets = targets.to(device, non_blocking=True)
+        arguments = (states, self.weight, self.bias, targets, chunks, distribution, torch.is_grad_enabled())
+        return TokenScores(*_ChunkedScores.apply(*arguments))

@@ -1,0 +1,63 @@
+"""How much memory a token costs, from a model's shape, and how much there is."""
+
+import resource
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    intermediate: int
+    query_width: int
+    key_width: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, config: Any) -> "Shape":
+        """From the config of a language model, or of a vision tower."""
+        layers = getattr(config, "num_hidden_layers", None) or config.depth
+        hidden = config.hidden_size
+        heads = getattr(config, "num_attention_heads", None) or getattr(config, "num_heads", 1)
+        head_size = getattr(config, "head_dim", None) or hidden // heads
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        intermediate = getattr(config, "intermediate_size", None) or 4 * hidden
+        return cls(
+            layers, hidden, intermediate, heads * head_size, key_heads * head_size, getattr(config, "vocab_size", 0)
+        )
+
+    def activation_bytes(self, dtype: torch.dtype, checkpointing: bool) -> int:
+        """What a token keeps from the forward for the backward pass."""
+        # Two norms keep a float32 input each; attention its queries, copied keys and values, and outputs; the gated
+        # MLP four wide tensors.
+        layer = 2 * 4 * self.hidden + dtype.itemsize * (
+            3 * self.hidden + 3 * self.query_width + 6 * self.key_width + 4 * self.intermediate
+        )
+        return self.layers * 4 * self.hidden + 2 * layer if checkpointing else (self.layers + 1) * layer
+
+    def cache_bytes(self, dtype: torch.dtype) -> int:
+        """A token's keys, which the sampler keeps in float32, and values."""
+        return self.layers * self.key_width * (4 + dtype.itemsize)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that tensors have held on a GPU, or that the process has held on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)

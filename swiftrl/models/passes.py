@@ -1,0 +1,63 @@
+"""Running a model over groups so that all ranks make the same calls, whatever each holds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from swiftrl.distributed.strategy import Strategy
+from swiftrl.groups import Example, Group, Prompt, Response
+from swiftrl.models.backbone import Output, Request
+from swiftrl.models.batching import Budget, MicroBatch, micro_batches
+
+
+def filler_group(prompt: Prompt) -> Group:
+    return Group(Example("filler", 0, 0, "", []), prompt, (Response(prompt.ids[-1:]),))
+
+
+@dataclass(frozen=True)
+class Passes:
+    forward: Callable[[Sequence[Group], Request], Output]
+    strategy: Strategy
+    budget: Budget
+    shared: bool
+    """Whether the forward runs a prompt once for its group."""
+    filler: Callable[[bool], Group]
+    """A small group, with an image or without."""
+    between: Callable[[], None] = lambda: None
+    """Called, on all ranks, before each micro-batch of `infer`."""
+
+    def plan(self, groups: Sequence[Group], split: bool, copies: int = 1, at_least: int = 0) -> list[MicroBatch]:
+        """Collective. Every rank gets as many micro-batches, and has an image in those where any rank has."""
+        batches = micro_batches(groups, self.budget, self.shared, split, copies)
+        own = [any(group.prompt.images for group in batch.groups) for batch in batches]
+        everyone = self.strategy.world.gather(own)
+        for index in range(max(at_least, *map(len, everyone))):
+            pictured = any(flags[index] for flags in everyone if index < len(flags))
+            if index >= len(own):
+                batches.append(MicroBatch(filler=self.filler(pictured)))
+            elif pictured and not own[index]:
+                batches[index].filler = self.filler(True)
+        return batches
+
+    def run(self, groups: Sequence[Group], filler: Group | None, request: Request) -> tuple[Output, Tensor]:
+        """The groups' output, and a zero to add to the loss, through which the backward pass reaches all that ran."""
+        fillers = [] if filler is None else [filler]
+        with self.strategy.autocast():
+            output = self.forward([*groups, *fillers], request)
+        anchor = 0 * torch.cat(list(output)).sum()
+        return (output.split([groups, fillers])[0] if fillers else output), anchor
+
+    @torch.no_grad()
+    def infer(self, groups: Sequence[Group], request: Request) -> list[Output]:
+        """Collective. One output a group, without gradient, in host memory."""
+        parts: list[list[Output]] = [[] for _ in groups]
+        for batch in self.plan(groups, split=not request.prompt_logprobs):
+            self.between()
+            output, _ = self.run(batch.groups, batch.filler, request)
+            if batch.groups:
+                pieces = Output._make(tensor.cpu() for tensor in output).split([[group] for group in batch.groups])
+                for owner, piece in zip(batch.owners, pieces, strict=True):
+                    parts[owner].append(piece)
+        return [Output._make(map(torch.cat, zip(*pieces, strict=True))) for pieces in parts]

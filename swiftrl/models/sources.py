@@ -1,0 +1,111 @@
+"""What a model path holds, found without loading weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
+from transformers.utils import cached_file
+
+from swiftrl.messages import UserError
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+REWARD_CONFIG = "reward_model.json"
+REWARD_HEAD = "reward_head.safetensors"
+REWARD_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    path: str
+    base: str
+    """Where the full weights are: `path`, or the model that its adapter sits on."""
+    config: Any
+    adapter: dict[str, Any] | None
+    reward: dict[str, Any] | None
+    """How to read scores, for a reward model that swiftrl saved."""
+    trust_remote_code: bool
+
+    @property
+    def takes_images(self) -> bool:
+        return getattr(self.config, "vision_config", None) is not None
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether it has to be loaded as a sequence classifier, with no language-model head."""
+        if self.adapter and self.adapter.get("task_type") == "SEQ_CLS" and not self.reward:
+            return True
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def auto_class(self) -> Any:
+        if self.is_classifier:
+            return AutoModelForSequenceClassification
+        remote = getattr(self.config, "auto_map", {})
+        if type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote:
+            return AutoModelForImageTextToText
+        if type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
+            return AutoModelForCausalLM
+        raise UserError(
+            f"{self.path} is a {self.config.model_type} model: neither a causal LM nor an image-text model."
+        )
+
+    def fingerprint(self) -> str:
+        """Changes when the weights do. The hub's cache names a file by its commit; a folder's are told by size and time."""
+        digest = hashlib.sha256()
+        for path, marker in {
+            self.base: "config.json",
+            self.path: ADAPTER_CONFIG if self.adapter else "config.json",
+        }.items():
+            for file in sorted(Path(find_file(path, marker) or path).parent.glob("*")):
+                if file.suffix in (".safetensors", ".json"):
+                    digest.update(repr((str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)).encode())
+        return digest.hexdigest()
+
+
+def find_file(path: str, name: str) -> str | None:
+    """A file of a folder or of a hub repository, or None where it has none."""
+    if Path(path).is_dir():
+        return str(Path(path, name)) if Path(path, name).is_file() else None
+    return cached_file(
+        path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+
+
+def _read_json(path: str, name: str) -> dict[str, Any] | None:
+    file = find_file(path, name)
+    return json.loads(Path(file).read_text(encoding="utf-8")) if file else None
+
+
+def find_model(path: str, key: str = "model.path", trust_remote_code: bool = False) -> ModelSource:
+    """`key` is the setting that named it."""
+    if (folder := Path(path).expanduser()).is_dir():
+        if (folder / "run.json").is_file():
+            raise UserError(f"{key}: {path} is a run directory. Its model is {Path(path) / 'final'}.")
+        path = str(folder.resolve())
+    try:
+        adapter = _read_json(path, ADAPTER_CONFIG)
+        base = adapter["base_model_name_or_path"] if adapter else path
+        config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
+        reward = _read_json(path, REWARD_CONFIG)
+    except (OSError, ValueError) as error:
+        way_out = "Set model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else (
+            "Give a hub name, or a folder with config.json or adapter_config.json."
+        )  # fmt: skip
+        raise UserError(f'{key}: cannot load "{path}": {str(error).splitlines()[0]}\n{way_out}') from error
+    if reward and reward["format"] > REWARD_FORMAT:
+        raise UserError(f"{key}: {path} was saved by a newer swiftrl (format {reward['format']}). Upgrade swiftrl.")
+    source = ModelSource(path, base, config, adapter, reward, trust_remote_code)
+    if config.is_encoder_decoder and not source.is_classifier:
+        raise UserError(f"{key}: {path} is an encoder-decoder model. swiftrl trains decoder-only models.")
+    return source
