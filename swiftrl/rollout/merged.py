@@ -1,0 +1,57 @@
+"""The language model as it decodes fastest: LoRA merged into copies of the weights, in the compute dtype."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from swiftrl.models import lora
+
+
+def product(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linear(states, weight, bias)
+
+
+class _Linear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = weight.detach().to(dtype)
+        self.bias = None if bias is None else bias.detach().to(dtype)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return product(states, self.weight, self.bias)
+
+
+def _replacement(layer: Any, dtype: torch.dtype) -> _Linear | None:
+    if type(layer) is nn.Linear:
+        return _Linear(layer.weight, layer.bias, dtype)
+    if not lora.is_mergeable(layer) or lora.TRAINED not in layer.lora_A:
+        return None
+    base = layer.get_base_layer()
+    with torch.autocast(base.weight.device.type, enabled=False):
+        weight = lora.merge(layer, base.weight, layer.lora_A[lora.TRAINED].weight, layer.lora_B[lora.TRAINED].weight)
+    return _Linear(weight.T if layer.fan_in_fan_out else weight, base.bias, dtype)
+
+
+@contextmanager
+def merged(decoder: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """The layers are put back on the way out. No stored weight is written to."""
+    swapped: list[tuple[nn.Module, str, nn.Module]] = []
+
+    def swap(parent: nn.Module) -> None:
+        for name, child in list(parent.named_children()):
+            if (replacement := _replacement(child, dtype)) is not None:
+                swapped.append((parent, name, child))
+                setattr(parent, name, replacement)
+            elif not hasattr(child, "base_layer"):
+                swap(child)
+
+    try:
+        swap(decoder)
+        yield
+    finally:
+        for parent, name, child in swapped:
+            setattr(parent, name, child)

@@ -1,0 +1,85 @@
+"""The built-in sampler, which runs the policy that is being trained."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from swiftrl.distributed.strategy import Strategy
+from swiftrl.groups import Group, Response
+from swiftrl.messages import log
+from swiftrl.models.backbone import Backbone
+from swiftrl.models.batching import Budget
+from swiftrl.models.memory import Shape, free_bytes, is_out_of_memory
+from swiftrl.rollout.drawing import Drawer
+from swiftrl.rollout.engine import Sampling
+from swiftrl.rollout.generic import decode_rows
+from swiftrl.rollout.merged import merged
+from swiftrl.rollout.shared import SharedDecoder
+
+_MOST_ROWS = {"cpu": 64, "cuda": 1024}
+
+
+def stop_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
+    """The tokenizer's EOS, and all that the model's generation config names."""
+    named = model.generation_config.eos_token_id
+    ids = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
+    return tuple(dict.fromkeys(token for token in ids if token is not None))
+
+
+@dataclass
+class Sampler:
+    backbone: Backbone
+    strategy: Strategy
+    budget: Budget
+    stop_ids: tuple[int, ...]
+    banned: tuple[int, ...]
+    max_rows: Literal["auto"] | int = "auto"
+    interruptible: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Surrounds the decoding, which makes no collective call."""
+
+    def reports_support(self, sampling: Sampling) -> bool:
+        return True
+
+    def weights_changed(self) -> None:
+        """There is no second copy of the weights to bring up to date."""
+
+    def close(self) -> None:
+        """Nothing outlives a call of `sample`."""
+
+    @torch.no_grad()
+    def sample(self, groups: Sequence[Group], sampling: Sampling) -> list[tuple[Response, ...]]:
+        drawer = Drawer(sampling, self.stop_ids, self.banned)
+        with self.strategy.gathered(self.backbone), self.strategy.autocast(), self.interruptible():
+            while groups:
+                capacity = min(len(groups), max(1, self._rows(groups, sampling) // sampling.samples))
+                try:
+                    return self._decode(groups, drawer, capacity)
+                except RuntimeError as error:
+                    if capacity == 1 or not is_out_of_memory(error):
+                        raise
+                self.max_rows = capacity // 2 * sampling.samples
+                log.warning("The sampler ran out of memory; going on with rollout.max_rows=%d.", self.max_rows)
+        return []
+
+    def _decode(self, groups: Sequence[Group], drawer: Drawer, capacity: int) -> list[tuple[Response, ...]]:
+        backbone, drafts = self.backbone, [drawer.drafts(group) for group in groups]
+        if backbone.family is None:
+            for start in range(0, len(groups), capacity):
+                decode_rows(backbone, drawer, groups[start : start + capacity], drafts[start : start + capacity])
+        else:
+            with merged(backbone.model.get_decoder(), backbone.compute_dtype):
+                SharedDecoder(backbone, drawer, self.budget).decode(groups, drafts, capacity)
+        return [tuple(draft.response() for draft in group) for group in drafts]
+
+    def _rows(self, groups: Sequence[Group], sampling: Sampling) -> int:
+        if self.max_rows != "auto":
+            return self.max_rows
+        backbone, device = self.backbone, self.backbone.compute_device
+        shape = Shape.of(backbone.model.config.get_text_config())
+        prompt = max(len(group.prompt) for group in groups) / (sampling.samples if backbone.family else 1)
+        # Sorting for top-p holds about eight numbers an id.
+        row = (prompt + sampling.max_new_tokens) * shape.cache_bytes(backbone.compute_dtype) + 32 * shape.vocabulary
+        return min(int(0.4 * free_bytes(device) / row), _MOST_ROWS.get(device.type, _MOST_ROWS["cpu"]))
