@@ -177,13 +177,19 @@ class Encoder:
             )
 
 
-def make_example(prompt: str | list[Message], images: Iterable[Any] = (), responses: Iterable[str] = ()) -> Example:
+def make_example(
+    prompt: str | list[Message],
+    images: Iterable[Any] = (),
+    responses: Iterable[str] = (),
+    data: DataSettings | None = None,
+) -> Example:
     """An example that comes from no file. An image is a path, bytes, a data URI or a PIL image."""
     example = Example(source="", row=0, key=0, prompt=prompt, messages=[], responses=tuple(responses))
     with _named(example):
         turns, carried = read_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         pictures = tuple(map(ImageReader().load, list(images) or carried))
-        return replace(example, messages=Conversations().build(turns, len(pictures), {}), images=pictures)
+        conversations = Conversations(data.system_prompt, data.prompt_template) if data else Conversations()
+        return replace(example, messages=conversations.build(turns, len(pictures), {}), images=pictures)
 
 
 @contextmanager

@@ -1,0 +1,48 @@
+"""The functions that `import swiftrl` offers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from swiftrl.config.checks import require_training_data
+from swiftrl.config.compose import compose
+from swiftrl.config.settings import Settings
+
+if TYPE_CHECKING:
+    from swiftrl.rewards.reward_model import RewardModel
+
+
+def train(*arguments: str, overrides: Mapping[str, Any] | None = None) -> Path:
+    """Train in this process, or in the job that it is a rank of, and return the run directory.
+
+    `arguments` are the command line's, such as "recipe=papo_smolvlm". `overrides` holds typed values by dotted key.
+    """
+    from swiftrl.api.training import run_training
+    from swiftrl.distributed.launch import check_hardware
+    from swiftrl.rewards.loading import check_rewards
+
+    job = compose(arguments, overrides)
+    require_training_data(job.settings)
+    check_rewards(job.settings.rewards)
+    check_hardware(job.settings)
+    return run_training(job)
+
+
+def load_reward_model(
+    path: str | Path, device: str | None = None, dtype: str = "auto", trust_remote_code: bool = False
+) -> "RewardModel":
+    """Load the final/ of an rm run, or a public sequence classifier. Call `.score(prompt, images, responses)` on it."""
+    import torch
+
+    from swiftrl.distributed.strategies import make_strategy
+    from swiftrl.distributed.world import World
+    from swiftrl.models.batching import Budget
+    from swiftrl.models.loading import compute_dtype
+    from swiftrl.rewards.reward_model import RewardModel
+
+    world = World(device=torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+    settings = Settings.model_validate(
+        {"model": {"path": str(path), "dtype": dtype}, "data": {}, "trainer": {"name": "rm"}}
+    )
+    strategy = make_strategy(settings, world, compute_dtype(settings.model, world.device))
+    return RewardModel(str(path), strategy, Budget(4096, 4096), trust_remote_code)

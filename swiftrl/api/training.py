@@ -1,0 +1,85 @@
+"""A training job, from its settings to its run directory."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from swiftrl.config.job import Job
+from swiftrl.config.settings import Settings
+from swiftrl.data import sources
+from swiftrl.distributed.joining import join
+from swiftrl.distributed.world import World
+from swiftrl.messages import UserError, log
+from swiftrl.rewards import loading
+from swiftrl.runs.directory import Run
+from swiftrl.runs.trackers import check_trackers
+
+
+def run_training(job: Job) -> Path:
+    """Collective. Train, or resume, to the end. Raises SystemExit if a signal stopped the run."""
+    settings = job.settings
+    check_trackers(settings)
+    check_engine(settings)
+    world = join(settings.launch)
+    with ExitStack() as stack:
+        runs: list[Run] = []
+
+        def open_run() -> tuple[Path, bool]:
+            digests = sources.digests(settings.data) | loading.digests(settings.rewards)
+            runs.append(stack.enter_context(closing(Run.open(job, digests))))
+            return runs[0].path, runs[0].finished
+
+        path, finished = world.on_main(open_run)
+        if finished:
+            log.info("The run in %s is finished. To train on, raise train.steps and set output_dir to it.", path)
+            return path
+        log.info("Run directory: %s", path)
+        try:
+            _train(job, world, runs[0] if runs else None)
+        except (Exception, KeyboardInterrupt) as error:
+            for run in runs:
+                run.set_status("failed" if isinstance(error, Exception) else "stopped")
+            raise
+    return path
+
+
+def check_engine(settings: Settings) -> None:
+    if settings.rollout.engine == "vllm" and settings.rewards:
+        from swiftrl.rollout.vllm import check_vllm
+
+        check_vllm(settings)
+
+
+def _train(job: Job, world: World, run: Run | None) -> None:
+    # Imported only now: a finished run, or a refused one, answers without loading transformers.
+    from swiftrl.api.assembly import assemble
+    from swiftrl.engine.loop import Loop
+    from swiftrl.engine.stopping import Stopped
+    from swiftrl.runs.progress import Progress
+    from swiftrl.runs.report import write_report
+    from swiftrl.runs.summary import print_summary
+    from swiftrl.runs.trackers import Trackers
+
+    with ExitStack() as stack:
+        context, trainer = stack.enter_context(assemble(job.settings, world, train=True, run=run))
+        loop = Loop(context, trainer)
+        loop.resume()
+        if run is not None:
+            run.set_status("running")
+            loop.trackers = stack.enter_context(closing(Trackers(run, job)))
+            loop.progress = stack.enter_context(Progress(context.total_steps, context.step + 1))
+        try:
+            with context.stop.listening():
+                loop.train()
+                load_hint = loop.save_final()
+        except Stopped:
+            if run is not None:
+                run.set_status("stopped")
+            log.info("Stopped. The same command goes on from the last checkpoint.")
+            raise SystemExit(128 + context.stop.signal) from None
+    if run is not None:
+        run.set_status("finished")
+        try:
+            write_report([run.path])
+        except (UserError, OSError) as error:
+            log.warning("The model is saved, but its report could not be written: %s", error)
+        print_summary(run, load_hint)

@@ -1,0 +1,42 @@
+"""Sharing groups among ranks so that each has about as many tokens."""
+
+from collections.abc import Sequence
+
+from swiftrl.distributed.world import World
+from swiftrl.groups import Group
+
+
+def assign(costs: Sequence[int], ranks: int) -> list[int]:
+    """A rank for each cost: the largest first, each to the rank that has least."""
+    loads, owners = [0] * ranks, [0] * len(costs)
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += costs[index]
+    return owners
+
+
+def even_out(held: Sequence[dict[int, int]]) -> dict[int, int]:
+    """New ranks for the few items worth moving, given each rank's {item: cost}."""
+    held, moves = [dict(items) for items in held], {}
+    while True:
+        loads = [sum(items.values()) for items in held]
+        heavy, light = loads.index(max(loads)), loads.index(min(loads))
+        gap = loads[heavy] - loads[light]
+        gains = {item: min(cost, gap - cost) for item, cost in held[heavy].items()}
+        if max(gains.values(), default=0) <= 0.02 * loads[heavy]:
+            return moves
+        item = max(gains, key=gains.__getitem__)
+        held[light][item], moves[item] = held[heavy].pop(item), light
+
+
+def rebalance(groups: list[Group], per_update: int, world: World) -> list[Group]:
+    """Collective. Responses' lengths are known only after the rollout, so some groups then change rank."""
+    held = world.gather({group.position: group.tokens for group in groups})
+    moves: dict[int, int] = {}
+    for update in sorted({position // per_update for items in held for position in items}):
+        moves |= even_out([{p: cost for p, cost in items.items() if p // per_update == update} for items in held])
+    if not moves:
+        return groups
+    moved = [group for rank in world.gather([g for g in groups if g.position in moves]) for group in rank]
+    own = [g for g in groups if g.position not in moves] + [g for g in moved if moves[g.position] == world.rank]
+    return sorted(own, key=lambda group: group.position)

@@ -1,0 +1,62 @@
+"""Checkpoints: whole tensors in safetensors and the loop's place in JSON, the same under every strategy."""
+
+import json
+from collections import deque
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from swiftrl.engine.context import Context
+from swiftrl.messages import UserError
+from swiftrl.runs.tensor_files import read_tensors, write_tensors
+
+STATE_FILE = "state.json"
+
+
+@dataclass(frozen=True)
+class LoopState:
+    """No generator's state is needed: all randomness is keyed."""
+
+    step: int
+    rows_drawn: int
+    automatic_budget: tuple[int, int] | None
+    skipped_in_a_row: int
+    trainer: dict[str, Any]
+
+
+def save_checkpoint(context: Context, state: LoopState) -> Path:
+    """Collective. Rank 0 writes."""
+    tensors, run = context.strategy.training_state(), context.run
+    failure: UserError | None = None
+    try:
+        if run is not None:
+            with run.new_checkpoint(state.step, context.settings.train.keep_checkpoints) as folder:
+                write_tensors(folder, tensors)
+                (folder / STATE_FILE).write_text(json.dumps(asdict(state), indent=2))
+    except UserError as error:
+        failure = error
+    # Each tensor is a collective call, which the other ranks make whether or not rank 0 could write it.
+    deque(tensors, maxlen=0)
+
+    def outcome() -> Path:
+        if failure is not None:
+            raise failure
+        assert run is not None
+        return run.path / "checkpoints" / f"step-{state.step}"
+
+    return context.world.on_main(outcome)
+
+
+def load_checkpoint(context: Context, folder: Path) -> LoopState:
+    """Collective. Every rank reads."""
+    try:
+        state = LoopState(**json.loads((folder / STATE_FILE).read_text()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(
+            f"Cannot read the checkpoint {folder}: {error}. Every node must see it; if it is damaged, move it away to "
+            "resume from the one before."
+        ) from error
+    context.strategy.restore(read_tensors(folder))
+    context.models.choose_budget(state.automatic_budget)
+    context.step = state.step
+    return state

@@ -1,0 +1,70 @@
+"""All that a trainer works with."""
+
+import math
+from collections.abc import Iterator
+
+from swiftrl.config.settings import Settings
+from swiftrl.data.dataset import Dataset
+from swiftrl.data.encoding import Encoder
+from swiftrl.data.loading import Data
+from swiftrl.distributed.strategies import make_strategy
+from swiftrl.distributed.world import World
+from swiftrl.engine.feed import Feed, in_order
+from swiftrl.engine.models import Models
+from swiftrl.engine.protocol import Needs
+from swiftrl.engine.rollouts import Rollouts
+from swiftrl.engine.stats import Stats, Timer
+from swiftrl.engine.stopping import Stop
+from swiftrl.groups import Group
+from swiftrl.models.loading import compute_dtype
+from swiftrl.runs.directory import Run
+
+
+def total_steps(settings: Settings, rows: int) -> int:
+    return settings.train.steps or settings.train.epochs * math.ceil(rows / settings.train.prompts_per_step)
+
+
+class Context:
+    def __init__(
+        self, settings: Settings, world: World, encoder: Encoder, data: Data, needs: Needs, run: Run | None = None
+    ) -> None:
+        """Collective: loads the models. `run` is rank 0's, and only in training."""
+        self.settings, self.world, self.encoder, self.data, self.run = settings, world, encoder, data, run
+        self.step = 0
+        self.total_steps = total_steps(settings, len(data.train) if data.train is not None else 0)
+        self.stats, self.timer, self.stop = Stats(), Timer(world.device), Stop(world)
+        self.strategy = make_strategy(settings, world, compute_dtype(settings.model, world.device))
+        self.models = Models(settings, needs, encoder, self.strategy, self.stop.check)
+        samples = bool(settings.rewards) and needs.language_head
+        self.rollouts = Rollouts(settings, self.models, self.stop, self.timer) if samples else None
+        self.models.choose_budget()
+        self.reading: Dataset
+        """The set that the latest groups came from."""
+        self.feed: Feed | None = None
+        if data.train is not None:
+            rollout = settings.rollout
+            guess = rollout.group_size * rollout.max_new_tokens // 4 if settings.trainer.data_kind == "prompts" else 0
+            self.feed = Feed(data.train, world, settings.seed, settings.data.shuffle, guess)
+
+    def draw(self, count: int) -> list[Group]:
+        """Collective. This rank's part of the next `count` training rows, or of fewer where the epoch ends."""
+        assert self.feed is not None
+        self.reading = self.feed.dataset
+        with self.timer("data"):
+            groups = self.feed.draw(count)
+        return self.encode(groups)
+
+    def encode(self, groups: list[Group]) -> list[Group]:
+        with self.timer("vision"):
+            return self.models.encode(groups)
+
+    def batches(self, dataset: Dataset) -> Iterator[list[Group]]:
+        """This rank's part of a whole set, a batch at a time; a group's position is its index in the set."""
+        self.reading = dataset
+        return in_order(dataset, max(self.settings.train.prompts_per_step, 16 * self.world.size), self.world)
+
+    def close(self) -> None:
+        if self.feed is not None:
+            self.feed.close()
+        if self.rollouts is not None:
+            self.rollouts.close()

@@ -1,0 +1,57 @@
+"""Scoring held-out sets, every row once however many ranks there are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from swiftrl.data.dataset import Dataset
+from swiftrl.engine.context import Context
+from swiftrl.engine.protocol import Assessment, Summary, Trainer
+from swiftrl.groups import Group
+
+# Pictures are kept for the first prompts only: they are what makes a sample large.
+PICTURED_PROMPTS = 16
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    assessments: Sequence[Assessment]
+    """One a prompt, in the set's order."""
+    summary: Summary
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return pooled(self.assessments) | dict(self.summary.metrics)
+
+
+def pooled(assessments: Sequence[Assessment]) -> dict[str, float]:
+    metrics = {}
+    for name in dict.fromkeys(name for assessment in assessments for name in assessment.metrics):
+        total, count = map(sum, zip(*(a.metrics[name] for a in assessments if name in a.metrics), strict=True))
+        if count:
+            metrics[name] = total / count
+    return metrics
+
+
+def evaluate(
+    context: Context, trainer: Trainer, dataset: Dataset, alter: Callable[[Group], Group] = lambda group: group
+) -> Evaluation:
+    """Collective. `alter` changes each group before the model sees it."""
+    own: list[Assessment] = []
+    for groups in context.batches(dataset):
+        for assessment in trainer.assess(context.encode([alter(group) for group in groups])):
+            if assessment.position >= PICTURED_PROMPTS:
+                assessment = replace(assessment, samples=replace(assessment.samples, images=[], masked_images=[]))
+            own.append(assessment)
+    assessments = sorted((a for rank in context.world.gather(own) for a in rank), key=lambda a: a.position)
+    return Evaluation(assessments, trainer.summarise(assessments))
+
+
+def metrics_line(evaluations: Mapping[str, Evaluation]) -> dict[str, float]:
+    """`eval/...` for a lone set; for named ones `eval/<set>/...`, with their plain mean as `eval/...`."""
+    by_set = {name: evaluation.metrics for name, evaluation in evaluations.items()}
+    names = dict.fromkeys(metric for metrics in by_set.values() for metric in metrics)
+    line = {f"eval/{metric}": fmean(m[metric] for m in by_set.values() if metric in m) for metric in names}
+    return line | {
+        f"eval/{name}/{k}": value for name, metrics in by_set.items() if name for k, value in metrics.items()
+    }

@@ -1,0 +1,146 @@
+"""The training loop: steps, with evaluations and checkpoints between them."""
+
+import copy
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from swiftrl.engine.callbacks import CALLBACKS
+from swiftrl.engine.checkpoints import LoopState, load_checkpoint, save_checkpoint
+from swiftrl.engine.context import Context
+from swiftrl.engine.evaluation import evaluate, metrics_line
+from swiftrl.engine.protocol import Trainer
+from swiftrl.engine.step import Stepper
+from swiftrl.engine.stopping import Stopped
+from swiftrl.groups import Group
+from swiftrl.messages import UserError, log
+from swiftrl.models.saving import gather_model
+from swiftrl.runs.progress import Progress
+from swiftrl.runs.trackers import Trackers
+
+
+class Loop:
+    """Its methods are collective. Only rank 0 has a run directory, trackers and a progress display."""
+
+    def __init__(self, context: Context, trainer: Trainer) -> None:
+        self.context, self.trainer, self.stepper = context, trainer, Stepper(context, trainer)
+        self.trackers: Trackers | None = None
+        self.progress: Progress | None = None
+        self._saved_step, self._saved_at = 0, time.monotonic()
+
+    def resume(self) -> None:
+        """Take up the newest checkpoint, if there is one, and forget what was logged after it."""
+        context, run = self.context, self.context.run
+        checkpoint = context.world.on_main(lambda: run.latest_checkpoint() if run else None)
+        if checkpoint is not None:
+            assert context.feed is not None
+            state = load_checkpoint(context, checkpoint)
+            if state.step > context.total_steps:
+                raise UserError(f"{checkpoint} is past this run's {context.total_steps} steps. Raise train.steps.")
+            context.feed.cursor, self.stepper.skipped_in_a_row = state.rows_drawn, state.skipped_in_a_row
+            self.trainer.state, self._saved_step = state.trainer, state.step
+            log.info("Resuming after step %d.", state.step)
+        if run is not None:
+            run.rewind(context.step if checkpoint else None)
+
+    def train(self) -> None:
+        """Raises Stopped, after saving, if a signal came."""
+        context, run = self.context, self.context.run
+        lines = run.read_metrics() if run else []
+        evaluated = context.world.any(any(line["step"] == context.step and "loss" not in line for line in lines))
+        state = self._state()
+        try:
+            if not evaluated:
+                self._evaluate_if_due()
+            for step in range(context.step + 1, context.total_steps + 1):
+                context.stop.check()
+                metrics, groups = self.stepper.step(step)
+                state = self._state()
+                self._record(metrics, groups)
+                self._evaluate_if_due()
+                if context.world.any(self._save_is_due()):
+                    self._save(state)
+        except Stopped:
+            if state.step > self._saved_step:
+                self._save(state)
+            raise
+
+    def save_final(self) -> str:
+        """Write final/, and return a line of Python that loads it."""
+        context, run = self.context, self.context.run
+        model = gather_model(context.models.policy, context.strategy, self.trainer.reward_format())
+
+        def write() -> str:
+            assert run is not None
+            with run.new_final() as folder:
+                model.write(folder, context.encoder.processor)
+            self._announce(context.step, run.path / "final")
+            return model.load_hint(run.path / "final")
+
+        return context.world.on_main(write)
+
+    def _state(self) -> LoopState:
+        context, budget = self.context, self.context.models.budget
+        assert context.feed is not None
+        automatic = (
+            (budget.limit, budget.target) if context.settings.train.max_tokens_per_microbatch == "auto" else None
+        )
+        trainer = copy.deepcopy(self.trainer.state)
+        return LoopState(context.step, context.feed.cursor, automatic, self.stepper.skipped_in_a_row, trainer)
+
+    def _record(self, metrics: dict[str, float], groups: list[Group]) -> None:
+        context, wanted = self.context, self.context.settings.log.samples
+        own = {g.position: self.trainer.samples(g) for g in groups if wanted < 0 or g.position < wanted}
+        samples = {position: group for rank in context.world.gather(own) for position, group in rank.items()}
+        if context.run is None:
+            return
+        if samples:
+            context.run.write_samples(context.step, [samples[position] for position in sorted(samples)])
+        self._log(metrics)
+        if self.progress:
+            self.progress.step(metrics)
+        for callback in CALLBACKS:
+            callback.on_step(context.step, metrics)
+
+    def _evaluate_if_due(self) -> None:
+        context, every, step = self.context, self.context.settings.train.eval_every, self.context.step
+        if not context.data.eval or not (step in (0, context.total_steps) or (every and step % every == 0)):
+            return
+        evaluations = {name: evaluate(context, self.trainer, dataset) for name, dataset in context.data.eval.items()}
+        if context.run is None:
+            return
+        wanted = context.settings.log.samples
+        for name, evaluation in evaluations.items():
+            if wanted:
+                kept = evaluation.assessments[: wanted if wanted > 0 else None]
+                context.run.write_samples(step, [assessment.samples for assessment in kept], evaluation=name)
+        if bins := next(iter(evaluations.values())).summary.reliability:
+            context.run.write_reliability(bins)
+        metrics = {"step": step, **metrics_line(evaluations)}
+        self._log(metrics)
+        if self.progress:
+            self.progress.evaluation(metrics)
+        for callback in CALLBACKS:
+            callback.on_evaluation(step, metrics)
+
+    def _log(self, metrics: Mapping[str, float]) -> None:
+        assert self.context.run is not None
+        self.context.run.write_metrics(dict(metrics))
+        if self.trackers:
+            self.trackers.log(metrics)
+
+    def _save_is_due(self) -> bool:
+        train, step = self.context.settings.train, self.context.step
+        minutes = (time.monotonic() - self._saved_at) / 60
+        by_steps = train.save_every is not None and step % train.save_every == 0
+        by_time = train.save_every_minutes is not None and minutes >= train.save_every_minutes
+        return by_steps or by_time or step == self.context.total_steps
+
+    def _save(self, state: LoopState) -> None:
+        folder = save_checkpoint(self.context, state)
+        self._saved_step, self._saved_at = state.step, time.monotonic()
+        self._announce(state.step, folder)
+
+    def _announce(self, step: int, folder: Path) -> None:
+        for callback in CALLBACKS if self.context.world.is_main else ():
+            callback.on_save(step, folder)

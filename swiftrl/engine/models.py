@@ -1,0 +1,151 @@
+"""The policy, its reference and its critic, loaded and placed for one run."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from swiftrl.config.settings import Settings
+from swiftrl.data.encoding import Encoder
+from swiftrl.distributed.strategy import Strategy
+from swiftrl.engine.protocol import Needs
+from swiftrl.groups import Group
+from swiftrl.messages import UserError, log
+from swiftrl.models import lora
+from swiftrl.models.backbone import Output, Request, Root, transformer_blocks
+from swiftrl.models.batching import Budget
+from swiftrl.models.compat import active_adapters
+from swiftrl.models.features import with_features
+from swiftrl.models.loading import choose_family, load_frozen, load_trainable, uses_checkpointing, vision_modules
+from swiftrl.models.memory import Shape
+from swiftrl.models.passes import Passes, filler_group
+from swiftrl.models.sources import ModelSource, find_model
+
+
+class Models:
+    def __init__(
+        self, settings: Settings, needs: Needs, encoder: Encoder, strategy: Strategy, between: Callable[[], None]
+    ) -> None:
+        self.settings, self.encoder, self.strategy = settings, encoder, strategy
+        source = find_model(settings.model.path, "model.path", settings.model.trust_remote_code)
+        if source.is_classifier and needs.language_head:
+            raise UserError(f"model.path: {source.path} is a sequence classifier; this run needs a language model.")
+        critic_source = self._companion(needs.critic_path, "trainer.critic.path") if needs.critic_path else None
+        self.reference_source = source
+        if needs.reference and settings.trainer.ref_path:
+            self.reference_source = self._companion(settings.trainer.ref_path, "trainer.ref_path")
+        log.info("Forward: %s.", choose_family(source, settings.model.shared_prefix)[1])
+        if source.adapter:
+            log.info("Continuing the adapter in %s, with its own rank and targets.", source.path)
+
+        torch.manual_seed(settings.seed)
+        self.policy = load_trainable(source, settings.model, strategy, None if critic_source else needs.head)
+        critic = load_trainable(critic_source, settings.model, strategy, "value").backbone if critic_source else None
+        backbone = self.policy.backbone
+        self.root = Root(backbone, critic)
+        vision = [weight for module in vision_modules(backbone.model) for weight in module.parameters()]
+        backbone.shares_features = bool(vision) and not any(weight.requires_grad for weight in vision)
+        own_coef, coef = (
+            getattr(source.config.get_text_config(), "router_aux_loss_coef", None),
+            settings.trainer.router_aux_coef,
+        )
+        self.router_coef: float = 0.0 if own_coef is None else own_coef if coef is None else coef
+        backbone.router_loss = self.router_coef > 0
+        reference_adapters = self._reference_adapters() if needs.reference else None
+
+        trained = [name for name, weight in self.root.named_parameters() if weight.requires_grad]
+        if not trained:
+            raise UserError("Nothing is left to train. Check model.lora.targets and model.freeze_vision.")
+        value_names = {name for name in trained if needs.head == "value" and not name.startswith("policy.model.")}
+        groups = {
+            "policy": [n for n in trained if n not in value_names],
+            "critic": [n for n in trained if n in value_names],
+        }
+        self._trained_weights = sum(
+            getattr(w, "ds_numel", w.numel()) for w in self.root.parameters() if w.requires_grad
+        )
+        self._shapes = [Shape.of(s.config.get_text_config()) for s in (source, critic_source) if s]
+        if vision and not backbone.shares_features:
+            # The tower sees at least four patches for each of the prompt's image tokens.
+            self._shapes += 4 * [Shape.of(source.config.vision_config)]
+        self.budget = Budget(1, 1)
+        self._fillers: dict[bool, Group] = {}
+        forward = strategy.prepare(
+            self.root, transformer_blocks(self.root), {name: names for name, names in groups.items() if names}
+        )
+        self.passes = Passes(
+            forward, strategy, self.budget, backbone.family is not None, self._fillers.__getitem__, between
+        )
+        self.reference = self._reference(reference_adapters) if needs.reference else None
+
+        fillers = [filler_group(encoder.filler(image)) for image in (False, True)[: 1 + encoder.takes_images]]
+        # Only another rank's image calls for an image filler.
+        self._fillers.update(
+            zip((False, True), self.encode(fillers) if strategy.world.size > 1 else fillers, strict=False)
+        )
+
+    def encode(self, groups: Sequence[Group]) -> list[Group]:
+        """Collective. The groups with their image features, where the vision tower is frozen."""
+        return with_features(groups, self.policy.backbone, self.strategy, self.budget)
+
+    def free_reference(self) -> None:
+        self.reference = None
+        # Hooks tie a sharded model into reference cycles.
+        gc.collect()
+
+    def choose_budget(self, kept: tuple[int, int] | None = None) -> None:
+        """Collective; call it once all models are loaded. `kept` is the automatic budget that a checkpoint had."""
+        strategy, setting = self.strategy, self.settings.train.max_tokens_per_microbatch
+        if setting != "auto" or kept:
+            self.budget.limit, self.budget.target = kept if setting == "auto" and kept else (int(setting),) * 2
+            return
+        device = strategy.world.device
+        # Gradients and AdamW's two moments are yet to be allocated.
+        reserved = 12 * self._trained_weights // (strategy.world.size if strategy.shards_weights else 1)
+        own = Budget.automatic(
+            self._shapes, device, strategy.dtype, uses_checkpointing(self.settings.model, device), reserved
+        )
+        self.budget.limit, self.budget.target = min(strategy.world.gather((own.limit, own.target)))
+
+    def _companion(self, path: str, key: str) -> ModelSource:
+        """Another model that is given the policy's token ids."""
+        model = self.settings.model
+        source = find_model(path, key, model.trust_remote_code)
+        other = Encoder(model.model_copy(update={"path": source.path}), self.settings.data)
+        if (
+            other.tokenizer.get_vocab() != self.encoder.tokenizer.get_vocab()
+            or other.takes_images != self.encoder.takes_images
+        ):
+            raise UserError(
+                f"{key}: {path} does not read the same tokens and images as the policy, {model.path}. "
+                "Name a model of the same family, with the same vocabulary."
+            )
+        return source
+
+    def _reference_adapters(self) -> list[str] | None:
+        """The adapters that turn the policy's own base into the reference, or None if it needs a model of its own."""
+        policy, source = self.policy, self.reference_source
+        if policy.adapter is None or source.base != policy.source.base:
+            return None
+        if source.adapter is None:
+            return []
+        lora.load_adapter(policy.backbone.model, source, lora.REFERENCE, beside=policy.adapter)
+        if any(lora.adapter_layers(module) for module in vision_modules(policy.backbone.model)):
+            policy.backbone.shares_features = False
+        return [lora.REFERENCE]
+
+    def _reference(self, adapters: list[str] | None) -> Passes:
+        policy = self.policy
+        if adapters is None:
+            backbone = load_frozen(self.reference_source, self.settings.model, self.strategy)
+            backbone.shares_features = self.reference_source is policy.source and policy.backbone.shares_features
+            forward = self.strategy.prepare_frozen(backbone, transformer_blocks(backbone))
+            return replace(self.passes, forward=forward, shared=backbone.family is not None)
+        layers, passes = lora.adapter_layers(policy.backbone.model), self.passes
+
+        def switched(groups: Sequence[Group], request: Request) -> Output:
+            with active_adapters(layers, adapters):
+                return passes.forward(groups, request)
+
+        return replace(passes, forward=switched)

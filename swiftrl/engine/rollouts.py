@@ -1,0 +1,107 @@
+"""Sampling responses and scoring them, with whichever engine the settings name."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+
+from torch import Tensor
+
+from swiftrl.config.settings import Settings
+from swiftrl.engine.models import Models
+from swiftrl.engine.stats import Timer
+from swiftrl.engine.stopping import Stop
+from swiftrl.groups import Group
+from swiftrl.groups.keys import Purpose
+from swiftrl.messages import UserError
+from swiftrl.models import lora
+from swiftrl.rewards.reward_model import RewardModel
+from swiftrl.rewards.scoring import Scored, Scorer
+from swiftrl.rollout.engine import RolloutEngine, Sampling
+from swiftrl.rollout.sampler import Sampler, stop_tokens
+
+
+class Rollouts:
+    def __init__(self, settings: Settings, models: Models, stop: Stop, timer: Timer) -> None:
+        self.settings, self.models, self.stop, self.timer = settings, models, stop, timer
+        self._model_scores: dict[str, list[list[float]]] = {}
+        self._reward_models = {
+            name: RewardModel(reward.model, models.strategy, models.budget, settings.model.trust_remote_code, f"rewards.{name}.model")
+            for name, reward in settings.rewards.items()
+            if reward.model
+        }  # fmt: skip
+        self.scorer = Scorer(
+            settings, {name: lambda _, name=name: self._model_scores[name] for name in self._reward_models}
+        )  # type: ignore[misc]
+        self.engine = self._engine()
+        rollout = settings.rollout
+        sampling = Sampling(
+            rollout.group_size, rollout.max_new_tokens, (), rollout.temperature, rollout.top_k, rollout.top_p, rollout.ignore_eos
+        )  # fmt: skip
+        replay = sampling.truncates and rollout.replay_mask is not False
+        if replay and not self.engine.reports_support(sampling):
+            if rollout.replay_mask is True:
+                raise UserError(
+                    "rollout.replay_mask=true, but vLLM cannot report supports here. Set it to auto or false."
+                )
+            replay = False
+        self.sampling = replace(sampling, record_support=replay)
+
+    @property
+    def kept_mass(self) -> float:
+        """The least share of the distribution that the sampler's log-probs may be normalised over, beyond ours."""
+        if self.settings.rollout.engine == "builtin" or self.sampling.record_support:
+            return 1.0
+        return 0.0 if self.sampling.top_k else self.sampling.top_p
+
+    def for_training(self, groups: Sequence[Group], step: int, total_steps: int, draw: int = 0) -> Scored:
+        """Collective. `draw` numbers the rollouts of one step, which may meet a row twice."""
+        key = (self.settings.seed, Purpose.SAMPLE, step, draw)
+        return self._scored(groups, replace(self.sampling, key=key), step, total_steps)
+
+    def for_evaluation(self, groups: Sequence[Group], step: int, total_steps: int) -> Scored:
+        """Collective. Every evaluation uses the same draws, so that what differs between two is the model."""
+        settings, key = self.settings.eval, (self.settings.seed, Purpose.EVAL_SAMPLE)
+        sampling = replace(
+            self.sampling, samples=settings.samples, temperature=settings.temperature, record_support=False
+        )
+        return self._scored(groups, replace(sampling, key=key), step, total_steps)
+
+    def close(self) -> None:
+        self.engine.close()
+        self.scorer.close()
+
+    def _scored(self, groups: Sequence[Group], sampling: Sampling, step: int, total_steps: int) -> Scored:
+        decode = self.models.encoder.decode
+        with self.timer("rollout"), nullcontext() if isinstance(self.engine, Sampler) else self.stop.interruptible():
+            sampled = self.engine.sample(groups, sampling)
+        groups = [
+            replace(
+                group, responses=tuple(replace(response, text=decode(response.ids.tolist())) for response in responses)
+            )
+            for group, responses in zip(groups, sampled, strict=True)
+        ]
+        with self.timer("reward"):
+            # Reward models make collective calls, so they run ahead of the part that a signal may break off.
+            self._model_scores = {name: model.score_groups(groups) for name, model in self._reward_models.items()}
+            with self.stop.interruptible():
+                scored = self.scorer.score(groups, step, total_steps)
+        return scored
+
+    def _engine(self) -> RolloutEngine:
+        models, strategy = self.models, self.models.strategy
+        backbone, encoder = models.policy.backbone, models.encoder
+        stop_ids = stop_tokens(backbone.model, encoder.tokenizer)
+        if self.settings.rollout.engine == "builtin":
+            rows = self.settings.rollout.max_rows
+            return Sampler(
+                backbone, strategy, models.budget, stop_ids, encoder.banned_ids, rows, self.stop.interruptible
+            )
+
+        from swiftrl.rollout.vllm import make_vllm_engine
+
+        def weights() -> Iterator[tuple[str, Tensor]]:
+            with self.stop.shielded():
+                yield from lora.merged_weights(backbone.model, strategy.whole_weights(backbone.model))
+
+        base = models.policy.source.base
+        return make_vllm_engine(self.settings, strategy.world, encoder, weights, stop_ids, base, strategy.dtype)

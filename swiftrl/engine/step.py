@@ -1,0 +1,134 @@
+"""One step: get groups, then update the weights on them."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from transformers import get_scheduler
+
+from swiftrl.config.settings import OptimSettings
+from swiftrl.engine.balance import rebalance
+from swiftrl.engine.context import Context
+from swiftrl.engine.protocol import Trainer
+from swiftrl.engine.stats import Stats
+from swiftrl.groups import Group
+from swiftrl.messages import UserError, log
+from swiftrl.models.memory import is_out_of_memory, peak_bytes
+
+MOST_SKIPPED = 3
+
+
+def schedule_factor(optim: OptimSettings, step: int, total_steps: int) -> float:
+    """What the schedule multiplies the rates by on this step, which counts from 1."""
+    name = "constant_with_warmup" if optim.schedule == "constant" else optim.schedule
+    scheduler = get_scheduler(name, torch.optim.SGD([torch.zeros(1)], lr=1.0), optim.warmup_steps, total_steps)
+    return float(scheduler.lr_lambdas[0](step - 1))
+
+
+@dataclass
+class Stepper:
+    context: Context
+    trainer: Trainer
+    skipped_in_a_row: int = 0
+
+    def step(self, step: int) -> tuple[dict[str, float], list[Group]]:
+        """Collective. The step's metrics, and this rank's groups."""
+        context, trainer, settings = self.context, self.trainer, self.context.settings
+        world, start = context.world, time.perf_counter()
+        context.step, context.stats = step, Stats()
+        context.timer.seconds.clear()
+        per_update = settings.train.prompts_per_update or settings.train.prompts_per_step
+        groups = rebalance(trainer.collect(step), per_update, world)
+        if context.feed is not None and step < context.total_steps:
+            context.feed.read_ahead(settings.train.prompts_per_step)
+        groups = trainer.annotate(groups)
+        prompts, tokens = map(sum, zip(*world.gather((len(groups), sum(g.tokens for g in groups))), strict=True))
+
+        factor = schedule_factor(settings.optim, step, context.total_steps)
+        rates = {name: factor * rate for name, rate in trainer.learning_rates().items()}
+        outcomes = []
+        with context.stop.deferred(), context.timer("update"):
+            for _ in range(settings.train.passes):
+                for update in range(math.ceil(prompts / per_update)):
+                    outcomes.append(self._update([g for g in groups if g.position // per_update == update], rates))
+        if context.rollouts is not None:
+            context.rollouts.engine.weights_changed()
+
+        applied = [outcome for outcome in outcomes if math.isfinite(sum(outcome))]
+        loss, norm = (sum(column) / len(applied) for column in zip(*applied, strict=True)) if applied else (0.0, 0.0)
+        if outcomes and not applied:
+            loss, norm = outcomes[-1]
+        metrics = {"step": step, "loss": loss, "grad_norm": norm, "lr": rates["policy"], **context.stats.means(world)}
+        metrics["updates/skipped"] = len(outcomes) - len(applied)
+        trainer.after_step(metrics)
+        seconds = time.perf_counter() - start
+        metrics |= {f"time/{phase}": spent for phase, spent in context.timer.seconds.items()}
+        metrics |= {"time/step": seconds, "tokens_per_second": tokens / seconds}
+        metrics["memory/peak_gb"] = max(world.gather(peak_bytes(world.device))) / 2**30
+        return metrics, groups
+
+    def _update(self, groups: list[Group], rates: Mapping[str, float]) -> tuple[float, float]:
+        """The loss and the gradient's norm, both before the update."""
+        context, trainer = self.context, self.trainer
+        trainer.before_update(groups)
+        totals: Counter[str] = Counter()
+        for rank in context.world.gather([dict(trainer.counts(group)) for group in groups]):
+            for counts in rank:
+                totals.update(counts)
+        loss = sum(context.world.gather(self._accumulate_within_memory(groups, totals)))
+        norm = context.strategy.step(rates, veto=not math.isfinite(loss))
+        if math.isfinite(loss + norm):
+            self.skipped_in_a_row = 0
+            return loss, norm
+        self.skipped_in_a_row += 1
+        cause = (
+            f"the loss was {loss}" if not math.isfinite(loss) else f"the gradient's norm was {norm} (loss {loss:.4g})"
+        )
+        if self.skipped_in_a_row >= MOST_SKIPPED:
+            raise UserError(
+                f"Step {context.step}: {MOST_SKIPPED} updates in a row were skipped; in the last, {cause}. "
+                "Lower optim.lr, check the size of the rewards, or try model.dtype=float32."
+            )
+        log.warning("Step %d: an update was skipped because %s. The weights are unchanged.", context.step, cause)
+        return loss, norm
+
+    def _accumulate_within_memory(self, groups: list[Group], totals: Mapping[str, float]) -> float:
+        context, budget = self.context, self.context.models.budget
+        while True:
+            try:
+                return self._accumulate(groups, totals)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                # Other ranks would be left waiting in a collective call, so only a lone process can try again.
+                if context.world.size > 1 or budget.limit == 1 or not context.strategy.survives_failed_backward:
+                    raise UserError(
+                        f"Out of memory with micro-batches of {budget.limit} tokens. Set "
+                        f"train.max_tokens_per_microbatch={max(1, budget.limit // 2)}, or "
+                        "model.gradient_checkpointing=true, or lower data.max_prompt_tokens; then run again to resume."
+                    ) from error
+            context.strategy.discard_gradients()
+            budget.halve()
+            log.warning("Out of memory; repeating the update with %d tokens a micro-batch.", budget.limit)
+
+    def _accumulate(self, groups: list[Group], totals: Mapping[str, float]) -> float:
+        """Backpropagate this rank's part of an update, and return its part of the loss."""
+        context, trainer, models = self.context, self.trainer, self.context.models
+        groups = [group for group in groups if trainer.carries_loss(group)]
+        copies = max((len(trainer.inputs([group])) for group in groups), default=1)
+        batches = models.passes.plan(groups, trainer.splits_groups, copies, at_least=1)
+        real_batches = sum(context.world.gather(sum(bool(batch.groups) for batch in batches)))
+        stats, total = Stats(), torch.zeros((), device=context.world.device)
+        for batch in batches:
+            output, value = models.passes.run(trainer.inputs(batch.groups), batch.filler, trainer.request)
+            if batch.groups:
+                loss = trainer.loss(batch.groups, output, totals)
+                value = value + loss.value + models.router_coef * output.aux_loss.sum() / real_batches
+                stats.add({**loss.metrics, "router/aux_loss": output.aux_loss})
+            context.strategy.backward(value, last=batch is batches[-1])
+            total += value.detach()
+        context.stats.absorb(stats)
+        return float(total)

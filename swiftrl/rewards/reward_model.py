@@ -1,0 +1,123 @@
+"""Scoring responses with a reward model: one that swiftrl trained, or a public sequence classifier."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from swiftrl.config.settings import DataSettings, ModelSettings
+from swiftrl.data.encoding import Encoder, make_example
+from swiftrl.distributed.strategy import Strategy
+from swiftrl.groups import Example, Group, Message, Prompt, Response
+from swiftrl.messages import UserError, log
+from swiftrl.models import lora
+from swiftrl.models.backbone import Output, Request, transformer_blocks
+from swiftrl.models.batching import Budget
+from swiftrl.models.loading import load_frozen, load_pretrained
+from swiftrl.models.passes import Passes, filler_group
+from swiftrl.models.rows import collate
+from swiftrl.models.sources import ModelSource, find_model
+
+READING_SETTINGS = ("system_prompt", "prompt_template", "min_pixels", "max_pixels")
+"""The `data.*` keys that are saved with a reward model, because its scores depend on them."""
+
+
+class _Classifier(nn.Module):
+    """A public model's own forward, so that it pools as it was trained to. A row is a whole conversation."""
+
+    def __init__(self, source: ModelSource, strategy: Strategy, pad_id: int | None) -> None:
+        super().__init__()
+        self.model, self.compute_device = load_pretrained(source, strategy), strategy.world.device
+        if source.adapter:
+            lora.load_adapter(self.model, source)
+        config = self.model.config.get_text_config()
+        if config.pad_token_id is None:
+            config.pad_token_id = pad_id or 0
+        self.pad_id = config.pad_token_id
+        self.requires_grad_(False).eval()
+
+    def forward(self, groups: Sequence[Group], request: Request) -> Output:
+        rows = [(group.prompt, response.ids) for group in groups for response in group.responses]
+        scores = self.model(**collate(rows, self.pad_id, self.compute_device)).logits[:, 0].float()
+        return Output.empty(scores)._replace(scores=scores)
+
+
+class RewardModel:
+    def __init__(
+        self, path: str, strategy: Strategy, budget: Budget, trust_remote_code: bool = False, key: str = "reward model"
+    ) -> None:
+        self._source = source = find_model(path, key, trust_remote_code)
+        if not source.reward and not (source.is_classifier and (source.adapter or source.config.num_labels == 1)):
+            raise UserError(
+                f"{key}: {path} gives no score. Name the final/ of an rm run, or a classifier with one label."
+            )
+        settings = ModelSettings(path=source.path, trust_remote_code=trust_remote_code)
+        self._data = DataSettings(**source.reward["data"]) if source.reward else DataSettings()
+        self._encoder = encoder = Encoder(settings, self._data)
+        self._key, self._warned = key, False
+        self._request = Request(logprobs=False, pooling=source.reward["pooling"] if source.reward else "last")
+        module: Any
+        if source.reward:
+            module = load_frozen(source, settings, strategy, "score")
+        else:
+            module = _Classifier(source, strategy, encoder.tokenizer.pad_token_id)
+        forward = strategy.prepare_frozen(module, transformer_blocks(module.model))
+        shared = getattr(module, "family", None) is not None
+        self._passes = Passes(forward, strategy, budget, shared, lambda image: filler_group(encoder.filler(image)))
+
+    def score(self, prompt: str | list[Message], images: Iterable[Any] | None, responses: Sequence[str]) -> list[float]:
+        """One score a response. An image is a path, bytes or a PIL image; give None or [] for a text prompt."""
+        if isinstance(responses, str):
+            raise UserError("responses is one string; give a list of them.")
+        example = make_example(prompt, images or (), responses, self._data)
+        if example.images and not self._encoder.takes_images:
+            raise UserError(f"{self._source.path} is a text model, and cannot score a prompt with images.")
+        return self._score_examples([example])[0] if responses else []
+
+    __call__ = score
+
+    def score_groups(self, groups: Sequence[Group]) -> list[list[float]]:
+        """Collective. Scores the text of sampled responses, through this model's own tokenizer and template."""
+        examples = [replace(g.example, responses=tuple(r.text for r in g.responses), scores=()) for g in groups]
+        return self._score_examples([self._readable(example) for example in examples])
+
+    def _score_examples(self, examples: Sequence[Example]) -> list[list[float]]:
+        groups = [self._encoded(example) for example in examples]
+        config = self._source.config.get_text_config()
+        longest = max((len(g.prompt) + len(r) for g in groups for r in g.responses), default=0)
+        if longest > (limit := getattr(config, "max_position_embeddings", None) or longest):
+            raise UserError(
+                f"{self._key}: a conversation has {longest} tokens, and {self._source.path} reads at most {limit}. "
+                "Lower rollout.max_new_tokens or data.max_prompt_tokens, or use another reward model."
+            )
+        return [output.scores.tolist() for output in self._passes.infer(groups, self._request)]
+
+    def _readable(self, example: Example) -> Example:
+        if self._encoder.takes_images:
+            return example
+        if example.images and not self._warned:
+            log.warning("%s: %s is a text model, so it scores without seeing the images.", self._key, self._source.path)
+            self._warned = True
+        return replace(example, images=(), messages=[{**m, "content": _text(m)} for m in example.messages])
+
+    def _encoded(self, example: Example) -> Group:
+        if self._source.reward or self._encoder.takes_images:
+            prompt = self._encoder.prompt(example)
+            return Group(example, prompt, self._encoder.responses(example, prompt))
+        rows = tuple(Response(torch.tensor(self._conversation_ids(example, text))) for text in example.responses)
+        return Group(example, Prompt(torch.zeros(0, dtype=torch.int64)), rows)
+
+    def _conversation_ids(self, example: Example, response: str) -> list[int]:
+        tokenizer = self._encoder.tokenizer
+        if self._encoder.has_template:
+            messages = [*example.messages, {"role": "assistant", "content": response}]
+            return tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
+        # With no template a classifier takes a pair of texts, with whatever separators its tokenizer puts in.
+        return tokenizer("\n".join(map(_text, example.messages)), response)["input_ids"]
+
+
+def _text(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)

@@ -1,0 +1,136 @@
+"""What most methods have in common. A method overrides `loss`, and whatever else it does differently."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from swiftrl.config.methods import TrainerSettings
+from swiftrl.config.settings import Settings
+from swiftrl.engine.context import Context
+from swiftrl.engine.protocol import Assessment, Loss, Needs, Summary
+from swiftrl.engine.stats import sum_and_count
+from swiftrl.groups import Group, Response
+from swiftrl.models.backbone import Output, Request
+from swiftrl.runs.records import Sample, SampleGroup
+
+S = TypeVar("S", bound=TrainerSettings)
+
+
+def responses_of(groups: Sequence[Group]) -> list[Response]:
+    return [response for group in groups for response in group.responses]
+
+
+def lengths_of(groups: Sequence[Group]) -> list[int]:
+    return [len(response) for response in responses_of(groups)]
+
+
+def annotated(group: Group, **fields: Tensor) -> Group:
+    """The group with these fields of its responses set, each from one tensor over all its tokens."""
+    pieces = {name: values.split(lengths_of([group])) for name, values in fields.items()}
+    changes: list[dict[str, Any]] = [{name: pieces[name][i] for name in fields} for i in range(len(group.responses))]
+    return replace(group, responses=tuple(replace(r, **c) for r, c in zip(group.responses, changes, strict=True)))
+
+
+class Trainer(ABC, Generic[S]):
+    """Trains on the responses that the data gives. `swiftrl.engine.protocol.Trainer` says what each method is for."""
+
+    request = Request()
+    splits_groups = False
+    needs_images = False
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.settings = cast(S, context.settings.trainer)
+        self.state: dict[str, Any] = {}
+        self.notes: dict[Response, Tensor] = {}
+        """What `loss` saw of each response on the step's first pass, for the saved samples."""
+
+    @classmethod
+    def needs(cls, settings: Settings) -> Needs:
+        return Needs()
+
+    def collect(self, step: int) -> list[Group]:
+        return self.context.draw(self.context.settings.train.prompts_per_step)
+
+    def annotate(self, groups: list[Group]) -> list[Group]:
+        self.notes.clear()
+        return self.with_reference(groups)
+
+    def with_reference(self, groups: list[Group]) -> list[Group]:
+        """Collective. Sets each response's `ref`, if the method needs a reference."""
+        reference = self.context.models.reference
+        if reference is None:
+            return groups
+        with self.context.timer("reference"):
+            outputs = reference.infer(groups, Request(temperature=self.request.temperature, banned=self.request.banned))
+        return [annotated(group, ref=output.logprobs) for group, output in zip(groups, outputs, strict=True)]
+
+    def before_update(self, groups: list[Group]) -> None:
+        return
+
+    def counts(self, group: Group) -> Mapping[str, float]:
+        return {"groups": 1, "responses": len(group.responses), "tokens": group.response_tokens}
+
+    def carries_loss(self, group: Group) -> bool:
+        return True
+
+    def inputs(self, groups: list[Group]) -> list[Group]:
+        return groups
+
+    @abstractmethod
+    def loss(self, groups: list[Group], output: Output, totals: Mapping[str, float]) -> Loss: ...
+
+    def per_token(self, groups: Sequence[Group], field: str) -> Tensor:
+        """A field of the groups' responses, such as `ref`, joined and on the device."""
+        joined = torch.cat([getattr(response, field) for response in responses_of(groups)])
+        return joined.to(self.context.world.device, non_blocking=True)
+
+    def note(self, groups: Sequence[Group], values: Sequence[Tensor] | Tensor) -> None:
+        for response, value in zip(responses_of(groups), values, strict=True):
+            self.notes.setdefault(response, value.detach())
+
+    def learning_rates(self) -> Mapping[str, float]:
+        return dict.fromkeys(("policy", "critic"), self.context.settings.optim.lr)
+
+    def after_step(self, metrics: dict[str, float]) -> None:
+        return
+
+    def sample(self, group: Group, response: Response) -> Sample:
+        example = group.example
+        return Sample(
+            source=example.source,
+            row=example.row,
+            prompt=example.prompt,
+            response=response.text,
+            prompt_ids=group.prompt.ids.tolist(),
+            response_ids=response.ids.tolist(),
+            reward=response.reward,
+            advantage=None if response.advantages is None else float(response.advantages.double().mean()),
+            rewards=dict(response.reward_parts),
+            truncated=response.truncated,
+        )
+
+    def samples(self, group: Group) -> SampleGroup:
+        return SampleGroup([self.sample(group, response) for response in group.responses], list(group.prompt.images))
+
+    def assess(self, groups: list[Group]) -> list[Assessment]:
+        """By default each held-out group is scored as an update of its own."""
+        groups, assessments = self.with_reference(groups), []
+        for group, output in zip(groups, self.context.models.passes.infer(groups, self.request), strict=True):
+            on_device = Output._make(tensor.to(self.context.world.device) for tensor in output)
+            loss = self.loss([group], on_device, self.counts(group))
+            metrics = {name: sum_and_count(measure) for name, measure in loss.metrics.items()}
+            assessments.append(
+                Assessment(group.position, {"loss": (float(loss.value), 1), **metrics}, self.samples(group))
+            )
+        return assessments
+
+    def summarise(self, assessments: Sequence[Assessment]) -> Summary:
+        return Summary()
+
+    def reward_format(self) -> dict[str, Any] | None:
+        return None

@@ -1,0 +1,92 @@
+"""What the methods that sample their own responses have in common."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from torch import Tensor
+
+from swiftrl.config.methods import OnlineSettings
+from swiftrl.config.settings import Settings
+from swiftrl.engine.context import Context
+from swiftrl.engine.protocol import Assessment, Needs
+from swiftrl.groups import Group
+from swiftrl.messages import log
+from swiftrl.models.backbone import Request
+from swiftrl.objectives.advantages import all_equal
+from swiftrl.objectives.policy import sampler_difference
+from swiftrl.rewards.watch import RewardWatch
+from swiftrl.trainers.base import Trainer
+from swiftrl.trainers.scores import held_out_metrics, reward_metrics
+
+S = TypeVar("S", bound=OnlineSettings)
+# bfloat16 kernels differ by a few hundredths a token; stale weights or another prompt, by far more.
+LARGE_GAP = 0.1
+
+
+class OnlineTrainer(Trainer[S]):
+    splits_groups = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        assert context.rollouts is not None
+        self.rollouts = context.rollouts
+        self.request = Request(temperature=context.settings.rollout.temperature, banned=context.encoder.banned_ids)
+        self._watch = RewardWatch()
+        self._gap_is_large = False
+
+    @classmethod
+    def needs(cls, settings: Settings) -> Needs:
+        return Needs(reference=getattr(settings.trainer, "kl_coef", 0) > 0)
+
+    def collect(self, step: int) -> list[Group]:
+        return self.numbered(self.roll_out(self.context.settings.train.prompts_per_step))[0]
+
+    def roll_out(self, prompts: int, draw: int = 0) -> list[Group]:
+        """Collective. Sample and score responses to the next prompts, and log their metrics."""
+        context = self.context
+        scored = self.rollouts.for_training(context.draw(prompts), context.step, context.total_steps, draw)
+        context.stats.add(
+            {**scored.logged, "groups/reward_failed": (scored.failed, scored.failed + len(scored.groups))}
+        )
+        for group in scored.groups:
+            equal = all_equal([response.reward for response in group.responses])
+            context.stats.add({**reward_metrics(group), "groups/zero_variance": [equal]})
+        return scored.groups
+
+    def numbered(self, groups: Sequence[Group], start: int = 0) -> tuple[list[Group], int]:
+        """Collective. Close the gaps that dropped groups leave among the positions; also count the groups of all ranks."""
+        positions = sorted(p for rank in self.context.world.gather([group.position for group in groups]) for p in rank)
+        return [replace(group, position=start + positions.index(group.position)) for group in groups], len(positions)
+
+    def sampler_difference(self, groups: Sequence[Group], old: Tensor) -> Tensor:
+        sampled = self.per_token(groups, "sampler_logprobs")
+        return sampler_difference(old.to(sampled.device), sampled, self.rollouts.kept_mass)
+
+    def sampler_weights(self, groups: Sequence[Group], old: Tensor) -> Tensor | float:
+        """The truncated importance weight that makes up for vLLM's kernels differing from the trainer's."""
+        cap = self.settings.sampler_correction
+        if cap is None or self.context.settings.rollout.engine == "builtin":
+            return 1.0
+        return self.sampler_difference(groups, old).exp().clamp(max=cap)
+
+    def after_step(self, metrics: dict[str, float]) -> None:
+        # A lone response has no group to differ from.
+        ignored = {"groups/zero_variance": 0.0} if self.context.settings.rollout.group_size == 1 else {}
+        self._watch.observe(metrics | ignored)
+        gap = metrics.get("rollout/logprob_gap", 0.0)
+        if gap > LARGE_GAP and not self._gap_is_large:
+            log.warning(
+                "rollout/logprob_gap is %.3g: the sampler and the trainer disagree about the same tokens, so the updates "
+                "are off-policy. Check that both have the same model, dtype and processor settings, or set "
+                "rollout.engine=builtin.",
+                gap,
+            )
+        self._gap_is_large = gap > LARGE_GAP
+
+    def assess(self, groups: list[Group]) -> list[Assessment]:
+        scored = self.rollouts.for_evaluation(groups, self.context.step, self.context.total_steps)
+        return self.assess_scored(scored.groups)
+
+    def assess_scored(self, groups: list[Group]) -> list[Assessment]:
+        return [Assessment(group.position, held_out_metrics(group), self.samples(group)) for group in groups]

@@ -1,0 +1,45 @@
+"""The reference's log-probs for every row of a set, computed once and kept on disk."""
+
+import hashlib
+import os
+from collections.abc import Callable
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from swiftrl.config.cache import cache_folder
+from swiftrl.data.dataset import Dataset
+from swiftrl.engine.context import Context
+from swiftrl.groups import Group
+from swiftrl.messages import log
+
+
+def reference_logprobs(
+    context: Context, dataset: Dataset, with_reference: Callable[[list[Group]], list[Group]]
+) -> dict[int, Tensor]:
+    """Collective. By `Example.key`, the log-probs of all of a row's response tokens."""
+    world = context.world
+    identity = (
+        context.models.reference_source.fingerprint(),
+        dataset.fingerprint,
+        len(dataset),
+        context.strategy.dtype,
+    )
+    file = cache_folder("reference") / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.safetensors"
+    stored = world.on_main(lambda: load_file(file) if file.is_file() else None)
+    if stored is None:
+        log.info("Scoring %d rows with the reference.", len(dataset))
+        own = {
+            group.example.key: torch.cat([response.ref for response in group.responses if response.ref is not None])
+            for groups in context.batches(dataset)
+            for group in with_reference(context.encode(groups))
+        }
+        rows = {key: logprobs for rank in world.gather(own) for key, logprobs in rank.items()}
+        lengths = torch.tensor([len(logprobs) for logprobs in rows.values()])
+        stored = {"keys": torch.tensor(list(rows)), "lengths": lengths, "logprobs": torch.cat(list(rows.values()))}
+        if world.is_main:
+            partial = file.with_suffix(f".{os.getpid()}.partial")
+            save_file(stored, partial)
+            partial.replace(file)
+    return dict(zip(stored["keys"].tolist(), stored["logprobs"].split(stored["lengths"].tolist()), strict=True))
