@@ -36,10 +36,12 @@ def series(lines: Sequence[Metrics], name: str) -> dict[int, float]:
 
 
 def headline(names: Sequence[str], prefix: str = "") -> list[str]:
-    """The rewards where there are any, or else accuracy and loss."""
-    if rewards := [name for name in names if name.startswith(f"{prefix}reward/")]:
-        return sorted(rewards, key=lambda name: name != f"{prefix}reward/mean")
-    return [prefix + name for name in ("accuracy", "loss") if prefix + name in names]
+    """The rewards; and accuracy and loss, except for an online trainer, whose loss says little."""
+    rewards = [name for name in names if name.startswith(f"{prefix}reward/")]
+    rewards.sort(key=lambda name: name != f"{prefix}reward/mean")
+    if rewards and f"{prefix}accuracy" not in names:
+        return rewards
+    return [prefix + name for name in ("accuracy", "loss") if prefix + name in names] + rewards
 
 
 def metric_names(lines: Sequence[Metrics]) -> list[str]:

@@ -104,7 +104,7 @@ class Identity:
             lines.append(f"{key}: was {_show(earlier.settings, key)}, now {_show(self.settings, key)}")
         for name in sorted(self.files.keys() & earlier.files.keys()):
             if self.files[name] != earlier.files[name]:
-                lines.append(f"{name}: its contents have changed")
+                lines.append(f"{name}: the contents of its file have changed")
         if not lines:  # otherwise a changed setting is the reason, and is named already
             lines += [f"{name}: is new" for name in sorted(self.files.keys() - earlier.files.keys())]
             lines += [f"{name}: is no longer used" for name in sorted(earlier.files.keys() - self.files.keys())]

@@ -34,7 +34,7 @@ def test_each_warning_follows_its_own_sign(made_up_run, curves, titles):
 
 def test_a_long_curve_is_thinned_but_keeps_its_spike(made_up_run):
     runs = read_runs([made_up_run("a", curves={"grad_norm": lambda step: 99 if step == 1235 else 1}, steps=3000)])
-    (chart,) = chart_sections(runs)["Optimisation"]
+    (chart,) = [chart for chart in chart_sections(runs)["Overview"] if chart.title == "grad_norm"]
     raw = chart.figure["data"][0]
     assert len(raw["x"]) <= 2000 and raw["y"][raw["x"].index(1235)] == 99
 

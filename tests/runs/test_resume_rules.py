@@ -77,7 +77,7 @@ def test_the_number_of_processes_is_fixed_under_sharding(reopen):
 
 def test_an_edited_file_is_refused_by_name(reopen):
     train(reopen(), 2, "stopped")
-    with pytest.raises(UserError, match=r"reward\.py: its contents have changed"):
+    with pytest.raises(UserError, match=r"reward\.py: the contents of its file have changed"):
         reopen(digest="b")
 
 

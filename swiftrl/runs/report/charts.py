@@ -14,11 +14,13 @@ MAX_POINTS = 1000
 SMOOTH_FROM = 30
 _SECTIONS = {
     "Evaluation": ("eval/*",),
-    "Learning": ("reward/*", "accuracy", "loss", "papo/*", "rewards/*", "value/*", "nll", "lm_loss"),
+    "Learning": ("reward/*", "accuracy", "loss", "papo/*", "rewards/*", "score/*", "value/*", "nll", "*_loss"),
     "Responses": ("entropy", "kl/*", "response/*", "groups/*", "rollout/*", "logps/*", "logits/*"),
     "Speed and memory": ("time/*", "tokens_per_second", "memory/*"),
 }
-_ORDER = ("Evaluation", "Learning", "Responses", "Optimisation", "Speed and memory")
+_KEY_METRICS = ("papo/perception_kl", "rewards/margin", "entropy", "response/length", "kl/ref", "grad_norm")
+_OVERVIEW_CHARTS = 8
+_ORDER = ("Overview", "Evaluation", "Learning", "Responses", "Optimisation", "Speed and memory")
 _MEANINGS = {
     "reward/mean": "Weighted sum of the rewards",
     "accuracy": "Share of pairs in the right order",
@@ -39,6 +41,9 @@ _MEANINGS = {
     "time/*": "Seconds",
     "ece@*": "Calibration gap, weighted by bin size",
     "ace@*": "Calibration gap, mean over bins",
+    "avg@*": "Mean over a prompt's samples",
+    "pass@*": "Share of prompts with a right sample",
+    "updates/skipped": "Updates that were not finite",
     "mce@*": "Calibration gap of the worst bin",
 }
 
@@ -53,15 +58,18 @@ class Chart:
 def chart_sections(runs: Sequence[RunView]) -> dict[str, list[Chart]]:
     sections: dict[str, list[Chart]] = {title: [] for title in _ORDER}
     names = metric_names([line for run in runs for line in run.metrics])
-    for name in dict.fromkeys([*headline(names, "eval/"), *headline(names), *names]):
-        section = next((title for title, patterns in _SECTIONS.items() if _matches(name, *patterns)), "Optimisation")
-        meaning = next((text for key, text in _MEANINGS.items() if _matches(name.removeprefix("eval/"), key)), "")
-        traces = [trace for run in runs for trace in _curve(run, name)]
-        last = max(run.steps for run in runs)
-        layout = _layout({"dtick": 1} if last < 8 else {}, {}) | {"hovermode": "x unified"}
-        sections[section].append(Chart(name, meaning, {"data": traces, "layout": layout}))
     if any(run.reliability for run in runs):
-        sections["Evaluation"].insert(0, _reliability(runs))
+        sections["Overview"].append(_reliability(runs))
+    key = [*headline(names, "eval/"), *headline(names), *(name for name in _KEY_METRICS if name in names)]
+    overview = key[: _OVERVIEW_CHARTS - len(sections["Overview"])]
+    step_axis = {"dtick": 1} if max(run.steps for run in runs) < 8 else {}
+    for name in dict.fromkeys([*key, *names]):
+        section = next((title for title, patterns in _SECTIONS.items() if _matches(name, *patterns)), "Optimisation")
+        meaning = next((text for like, text in _MEANINGS.items() if _matches(name.removeprefix("eval/"), like)), "")
+        traces = [trace for run in runs for trace in _curve(run, name)]
+        layout = _layout(step_axis, _value_axis([y for run in runs for y in run.values(name)]))
+        figure = {"data": traces, "layout": layout | {"hovermode": "x unified"}}
+        sections["Overview" if name in overview else section].append(Chart(name, meaning, figure))
     return {title: charts for title, charts in sections.items() if charts}
 
 
@@ -117,8 +125,16 @@ def _reliability(runs: Sequence[RunView]) -> Chart:
     return Chart("Reliability", "Calibrated scores lie on the diagonal", {"data": traces, "layout": layout})
 
 
+def _value_axis(values: Sequence[float]) -> dict[str, Any]:
+    low, high = min(values), max(values)
+    axis: dict[str, Any] = {"exponentformat": "e" if max(-low, high) < 1 else "B"}
+    if low == high:  # plotly would span a unit each way, and draw a rate of 1e-6 as 0
+        axis["range"] = sorted((0, 2 * high)) if high else [-0.05, 1]
+    return axis
+
+
 def _layout(x: dict[str, Any], y: dict[str, Any]) -> dict[str, Any]:
-    axis = {"gridcolor": "rgba(148,163,184,0.22)", "zeroline": False, "automargin": True, "exponentformat": "e"}
+    axis = {"gridcolor": "rgba(148,163,184,0.22)", "zeroline": False, "automargin": True}
     return {
         "xaxis": axis | {"exponentformat": "none"} | x,
         "yaxis": axis | {"hoverformat": ".4~g"} | y,
