@@ -100,8 +100,7 @@ class Rollouts:
         from swiftrl.rollout.vllm import make_vllm_engine
 
         def weights() -> Iterator[tuple[str, Tensor]]:
-            with self.stop.shielded():
-                yield from lora.merged_weights(backbone.model, strategy.whole_weights(backbone.model))
+            return lora.merged_weights(backbone.model, strategy.whole_weights(backbone.model))
 
         base = models.policy.source.base
-        return make_vllm_engine(self.settings, strategy.world, encoder, weights, stop_ids, base, strategy.dtype)
+        return make_vllm_engine(self.settings, strategy.world, encoder, weights, stop_ids, base, strategy.dtype, self.stop.shielded)

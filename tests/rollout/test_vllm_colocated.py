@@ -109,7 +109,7 @@ def test_all_prompts_go_in_one_call_and_draws_depend_on_the_key_alone(start):
     policy, engine, llm = start("qwen2")
     groups = [policy.group(key=key) for key in range(3)]
     together = ids_of(engine.sample(groups, SAMPLING))
-    assert llm.calls.count("generate") == 1
+    assert llm.calls.count("enqueue") == 1
     assert len({tuple(ids) for own in together for ids in own}) == 6
     assert ids_of(engine.sample(groups[2:], SAMPLING)) == together[2:]
     assert ids_of(engine.sample(groups[2:], replace(SAMPLING, key=(0, 1, 2)))) != together[2:]

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,6 +14,7 @@ import torch
 from swiftrl.config.settings import LaunchSettings
 from swiftrl.distributed.joining import join
 from swiftrl.distributed.world import World
+from swiftrl.engine.stopping import Stop, Stopped
 from swiftrl.messages import UserError
 from swiftrl.rollout.engine import Sampling
 from swiftrl.rollout.vllm import check_vllm, checks, server
@@ -29,10 +32,10 @@ def installed(monkeypatch):
     monkeypatch.setattr(checks, "find_spec", lambda name: object())
 
 
-def connect(path, url, wire, world=None, **settings):
+def connect(path, url, wire, world=None, shield=contextlib.nullcontext, **settings):
     policy = Policy(vllm_settings(path, mode="server", url=url, **settings))
     backend = server.Server(policy.settings, world or World(), channel=lambda device: wire)
-    return policy, VllmEngine(backend, policy.encoder, policy.weights, policy.stop_ids)
+    return policy, VllmEngine(backend, policy.encoder, policy.weights, policy.stop_ids, shield)
 
 
 @pytest.fixture
@@ -84,23 +87,33 @@ def test_sampling_works_inside_a_running_event_loop(serve):
 
 def _one_rank(path):
     world = join(LaunchSettings())
+    stop = Stop(world)
     with StandInServer(Replica(path)) if world.is_main else contextlib.nullcontext() as stand_in:
         url = world.on_main(lambda: stand_in.url)
-        policy, engine = connect(path, url, stand_in.wire if world.is_main else Wire(), world)
+        policy, engine = connect(path, url, stand_in.wire if world.is_main else Wire(), world, stop.shielded)
         policy.update()
         groups = [policy.group()] if world.rank == 1 else []
-        responses = engine.sample(groups, SAMPLING)
+        with stop.interruptible():
+            responses = engine.sample(groups, SAMPLING)
+
+        busy_rank = world.gather(os.getpid())[1]
         if world.is_main:
-            del stand_in.routes[GENERATE]
-        world.gather(None)
-        with pytest.raises(UserError, match="--enable-scale-out"):
-            engine.sample(groups, SAMPLING)
+            stand_in.routes[GENERATE] = lambda **body: os.kill(busy_rank, signal.SIGTERM) or stand_in.closing.wait()
+        with pytest.raises(Stopped), stop.listening(), stop.interruptible():
+            engine.sample(groups, replace(SAMPLING, samples=1))
     return policy.syncs, policy.gap(groups, responses) if groups else responses
 
 
-def test_an_idle_first_rank_sends_the_weights_and_shares_anothers_failure(tiny):
+def test_an_idle_first_rank_sends_the_weights_and_a_signal_to_the_other_stops_both(tiny):
     idle, (syncs, gap) = on_ranks(2, _one_rank, tiny("qwen2"))
     assert idle == (1, []) and syncs == 1 and gap < 1e-4
+
+
+def test_a_server_without_the_token_route_gets_a_message(serve):
+    policy, engine, stand_in = serve()
+    del stand_in.routes[GENERATE]
+    with pytest.raises(UserError, match="needs --enable-scale-out"):
+        engine.sample([policy.group()], SAMPLING)
 
 
 @pytest.mark.parametrize("route", [GENERATE, "POST /update_weights", "POST /start_weight_update"])

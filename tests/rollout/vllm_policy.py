@@ -1,5 +1,6 @@
 """A plain transformers policy for the vLLM tests, which is also their oracle."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -45,10 +46,10 @@ class Policy:
         self.stop_ids = [self.encoder.tokenizer.eos_token_id]
         self.syncs = 0
 
-    def engine(self, world=None):
+    def engine(self, world=None, shield=nullcontext):
         path = self.settings.model.path
         return make_vllm_engine(
-            self.settings, world or World(), self.encoder, self.weights, self.stop_ids, path, torch.float32
+            self.settings, world or World(), self.encoder, self.weights, self.stop_ids, path, torch.float32, shield
         )
 
     def weights(self):

@@ -66,7 +66,7 @@ class StandInLLM:
     def __init__(self, model, return_sampling_mask, mm_processor_kwargs=None, **arguments):
         self.replica = Replica(model, return_sampling_mask, mm_processor_kwargs)
         self.asleep = set()
-        self.calls = []
+        self.calls, self.waiting = [], []
         self.llm_engine = SimpleNamespace(reset_encoder_cache=lambda: self.replica.stale_caches.discard("encoder"))
 
     def sleep(self, level):
@@ -83,14 +83,21 @@ class StandInLLM:
         self.calls.append(method)
         self.replica.load(kwargs["weights_iterator"])
 
+    def apply_model(self, function):
+        """Nothing here is packed."""
+
     def reset_prefix_cache(self):
         self.replica.stale_caches.discard("prefix")
         return True
 
-    def generate(self, prompts, parameters, use_tqdm):
+    def enqueue(self, prompts, parameters, use_tqdm):
+        self.calls.append("enqueue")
+        self.waiting += zip(prompts, parameters, strict=True)
+
+    def wait_for_completion(self, use_tqdm):
         assert not self.asleep
-        self.calls.append("generate")
-        return [self._output(prompt, sample) for prompt, sample in zip(prompts, parameters, strict=True)]
+        requests, self.waiting = self.waiting, []
+        return [self._output(prompt, sample) for prompt, sample in requests]
 
     def _output(self, prompt, sample):
         images = prompt.get("multi_modal_data", {}).get("image", [])

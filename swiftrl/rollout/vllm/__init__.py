@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from swiftrl.rollout.vllm.checks import check_vllm
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from swiftrl.data.encoding import Encoder
     from swiftrl.distributed.world import World
     from swiftrl.rollout.engine import RolloutEngine
-    from swiftrl.rollout.vllm.backend import Backend, Weights
+    from swiftrl.rollout.vllm.backend import Backend, Shield, Weights
 
 __all__ = ["check_vllm", "make_vllm_engine"]
 
@@ -27,6 +28,7 @@ def make_vllm_engine(
     stop_ids: Sequence[int],
     base_path: str,
     dtype: torch.dtype,
+    shield: Shield = nullcontext,
 ) -> RolloutEngine:
     """Collective. `base_path` is the model without its adapter; `weights` replace its own before the first rollout."""
     from swiftrl.rollout.vllm.colocated import Colocated
@@ -35,7 +37,7 @@ def make_vllm_engine(
 
     backend: Backend
     if settings.rollout.vllm.mode == "colocate":
-        backend = Colocated(settings, world, encoder.processor, base_path, dtype)
+        backend = Colocated(settings, world, encoder.processor, base_path, dtype, shield)
     else:
         backend = Server(settings, world)
-    return VllmEngine(backend, encoder, weights, stop_ids)
+    return VllmEngine(backend, encoder, weights, stop_ids, shield)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 Weights = Callable[[], Iterator[tuple[str, "Tensor"]]]
 """Collective. The policy's whole weights by name; a tensor may be freed as soon as the next is asked for."""
+Shield = Callable[[], AbstractContextManager[None]]
+"""Collective. A signal may break off a rollout on one rank at any point outside it, so collectives go inside."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,7 @@ class Completion:
 
 
 class Backend(Protocol):
-    """`load` and `generate` are collective."""
+    """`load` and `generate` are collective; `load` is called under the shield."""
 
     returns_masks: bool
     """Such an engine reports the support of every token, and takes only requests with top-k."""

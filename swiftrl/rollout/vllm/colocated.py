@@ -1,5 +1,6 @@
 """A vLLM engine inside each training process, on the same GPU."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +13,10 @@ from swiftrl.config.settings import Settings
 from swiftrl.distributed.world import World
 from swiftrl.messages import UserError, log
 from swiftrl.models.processing import takes_images
-from swiftrl.rollout.vllm.backend import Completion, Request, Weights
+from swiftrl.rollout.vllm.backend import Completion, Request, Shield, Weights
 from swiftrl.rollout.vllm.checks import check_tensor_parallel, wants_masks
+
+STEPS_A_ROUND = 64
 
 
 def engine_arguments(
@@ -48,11 +51,15 @@ def engine_arguments(
 
 
 class Colocated:
-    def __init__(self, settings: Settings, world: World, processor: Any, base_path: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, settings: Settings, world: World, processor: Any, base_path: str, dtype: torch.dtype, shield: Shield
+    ) -> None:
         check_tensor_parallel(settings, world.size)
         _set_environment(world)
         from vllm import LLM, EngineArgs
 
+        # At every reload it would warn of each layer that has only buffers. Missing weights are reported elsewhere.
+        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
         arguments = engine_arguments(settings, world, processor, base_path, dtype)
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):
             # It caps the allocator of the whole process, also while vLLM sleeps and the update needs the room.
@@ -60,7 +67,7 @@ class Colocated:
         self.returns_masks: bool = arguments["return_sampling_mask"]
         self.forgets_weights: bool = arguments["enable_sleep_mode"]
         self._tensor_parallel = settings.rollout.vllm.tensor_parallel_size
-        self._world, self._dtype = world, dtype
+        self._world, self._dtype, self._shield = world, dtype, shield
         self._owns_process_group = not dist.is_initialized()
 
         log.info("Starting vLLM.")
@@ -80,17 +87,22 @@ class Colocated:
         # vLLM holds a layer's tensors until it has them all, and by then a sharded policy has freed its own.
         copies = ((name, tensor.detach().to(self._world.device, self._dtype, copy=True)) for name, tensor in weights())
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": copies})
+        if self._world.device.type == "cpu":
+            self._llm.apply_model(_repack_output_layer)
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache after a weight update")
         self._llm.llm_engine.reset_encoder_cache()
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
         self._wake("kv_cache")
-        shares, mine = self._engine_shares(requests)
-        completions = self._complete([request for share in shares for request in share])
+        if self._tensor_parallel == 1:
+            self._enqueue(requests)
+            outputs = self._llm.wait_for_completion(use_tqdm=False)
+        else:
+            outputs = self._generate_with_peers(requests)
         self._sleep()
-        start = sum(map(len, shares[:mine]))
-        return completions[start : start + len(requests)]
+        completions = map(_completion, outputs)
+        return [[next(completions) for _ in request.samples] for request in requests]
 
     def close(self) -> None:
         engine = self._llm.llm_engine
@@ -98,29 +110,38 @@ class Colocated:
         # The core's shutdown also ends the default process group, which may be the trainer's.
         (engine.engine_core if self._owns_process_group else engine.model_executor).shutdown()
 
-    def _engine_shares(self, requests: Sequence[Request]) -> tuple[list[Sequence[Request]], int]:
-        """The requests of each process of this engine, and our place among them: all must submit the same list."""
-        if self._tensor_parallel == 1:
-            return [requests], 0
-        from vllm.distributed import get_tp_group
-
-        if self._world.device.type == "cuda":
-            # The trainer's collectives must have drained, or they can deadlock with vLLM's.
-            torch.cuda.synchronize()
-        group = get_tp_group()
-        shares: list[Any] = [None] * self._tensor_parallel
-        dist.all_gather_object(shares, requests, group=group.cpu_group)
-        return shares, group.rank_in_group
-
-    def _complete(self, requests: Sequence[Request]) -> list[list[Completion]]:
+    def _enqueue(self, requests: Sequence[Request]) -> None:
         from vllm import SamplingParams
 
-        if not requests:
-            return []
-        prompts = [_prompt(request) for request in requests for _ in request.samples]
-        parameters = [SamplingParams(**sample) for request in requests for sample in request.samples]
-        outputs = iter(self._llm.generate(prompts, parameters, use_tqdm=False))
-        return [[_completion(next(outputs)) for _ in request.samples] for request in requests]
+        if requests:
+            prompts = [_prompt(request) for request in requests for _ in request.samples]
+            parameters = [SamplingParams(**sample) for request in requests for sample in request.samples]
+            self._llm.enqueue(prompts, parameters, use_tqdm=False)
+
+    def _generate_with_peers(self, requests: Sequence[Request]) -> list[Any]:
+        """The processes of one engine must all submit the same list, and then take each of its steps together."""
+        from vllm.distributed import get_tp_group
+
+        group, engine = get_tp_group(), self._llm.llm_engine
+        shares: list[Any] = [None] * self._tensor_parallel
+        with self._shield():
+            if self._world.device.type == "cuda":
+                # The trainer's collectives must have drained, or they can deadlock with vLLM's.
+                torch.cuda.synchronize()
+            dist.all_gather_object(shares, requests, group=group.cpu_group)
+        self._enqueue([request for share in shares for request in share])
+
+        outputs, busy = [], True
+        while busy:
+            # In rounds, so that a signal need not wait for the end of the rollout.
+            with self._shield():
+                for _ in range(STEPS_A_ROUND):
+                    if engine.has_unfinished_requests():
+                        outputs += [output for output in engine.step() if output.finished]
+                busy = self._world.any(engine.has_unfinished_requests())
+        # vLLM numbers its requests in the order of submission.
+        outputs.sort(key=lambda output: int(output.request_id))
+        return outputs[sum(len(request.samples) for share in shares[: group.rank_in_group] for request in share) :]
 
     def _sleep(self) -> None:
         if self.forgets_weights:
@@ -141,6 +162,15 @@ def _set_environment(world: World) -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if world.size > 1:
         os.environ.update(RANK=str(world.rank), LOCAL_RANK=str(world.local_rank), WORLD_SIZE=str(world.size))
+
+
+def _repack_output_layer(model: torch.nn.Module) -> None:
+    """On a CPU the output layer multiplies by a packed copy of its weight, which a reload skips when that is tied."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    for layer in model.modules():
+        if isinstance(layer, VocabParallelEmbedding):
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 def _prompt(request: Request) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +13,7 @@ from swiftrl.groups.keys import keyed_rng
 from swiftrl.groups.sampling_mask import SamplingMask
 from swiftrl.messages import UserError, log
 from swiftrl.rollout.engine import Sampling
-from swiftrl.rollout.vllm.backend import Backend, Completion, Request, Weights
+from swiftrl.rollout.vllm.backend import Backend, Completion, Request, Shield, Weights
 
 if TYPE_CHECKING:
     from swiftrl.data.encoding import Encoder
@@ -22,11 +23,19 @@ BAN = -100.0
 
 
 class VllmEngine:
-    def __init__(self, backend: Backend, encoder: Encoder, weights: Weights, stop_ids: Sequence[int]) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        encoder: Encoder,
+        weights: Weights,
+        stop_ids: Sequence[int],
+        shield: Shield = nullcontext,
+    ) -> None:
         self._backend = backend
         self._encoder = encoder
         self._weights = weights
         self._stop_ids = list(stop_ids)
+        self._shield = shield
         self._stale = True
         self._warned_of_length = False
 
@@ -40,7 +49,8 @@ class VllmEngine:
         parameters = self._parameters(sampling)
         requests = [self._request(group, sampling, parameters) for group in groups]
         if self._stale:
-            self._backend.load(self._weights)
+            with self._shield():
+                self._backend.load(self._weights)
         self._stale = self._backend.forgets_weights
         return [
             tuple(self._response(group, completion, sampling) for completion in completions)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from swiftrl.config.settings import Settings
 from swiftrl.distributed.world import World
-from swiftrl.messages import UserError
 from swiftrl.rollout.vllm.backend import Completion, Request, Weights
 from swiftrl.rollout.vllm.checks import check_server
 from swiftrl.rollout.vllm.client import CONNECT_SECONDS, Client, ServerError
@@ -33,6 +32,8 @@ class Server:
         world.on_main(self._connect)
 
     def load(self, weights: Weights) -> None:
+        # No process may still have a request in flight.
+        self._world.gather(None)
         self._world.on_main(lambda: self._post("/start_weight_update"))
         if self._world.is_main:
             for bucket in self._buckets(weights()):
@@ -44,16 +45,7 @@ class Server:
         self._world.on_main(self._finish_update)
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        completions, failure = [], None
-        try:
-            completions = self._client.generate(requests)
-        except UserError as error:
-            failure = error
-        # This also holds back the next update until no process has a request in flight.
-        for failure_somewhere in self._world.gather(failure):
-            if failure_somewhere:
-                raise failure_somewhere
-        return completions
+        return self._client.generate(requests)
 
     def close(self) -> None:
         self._channel.close()
