@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, NoReturn
@@ -22,8 +22,12 @@ from swiftrl.messages import UserError
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_GRACE_SECONDS = 3.0
-"""For a rank to finish what it is writing, or to fail by itself."""
+_GRACE_SECONDS = 1.0
+"""For a rank to unwind by itself after another has failed."""
+_PARTING_SECONDS = 15.0
+"""How long a rank that is leaving waits for the others."""
+
+_last_acts: list[Callable[[], None]] = []
 
 
 @contextmanager
@@ -44,9 +48,24 @@ def reporting_failure() -> Iterator[None]:
         _fail(2, f"error: {error}")
     except Exception:
         _fail(1, f"Process {os.environ['RANK']} failed:\n{traceback.format_exc()}")
+    except (SystemExit, KeyboardInterrupt):
+        # At the first exit code that is not 0, a launcher signals the other ranks, which may still be writing.
+        with suppress(RuntimeError):
+            _part(_store())
+        raise
     finally:
         done.set()
         watcher.join(_GRACE_SECONDS)
+
+
+@contextmanager
+def if_another_fails(act: Callable[[], None]) -> Iterator[None]:
+    """A rank that is stuck in a collective is ended without unwinding; `act` is called first, from another thread."""
+    _last_acts.append(act)
+    try:
+        yield
+    finally:
+        _last_acts.remove(act)
 
 
 def _store() -> Store | None:
@@ -67,6 +86,8 @@ def _watch(done: threading.Event) -> None:
             if store is not None and store.check(["exit code"]):
                 code = int(store.get("exit code"))
                 time.sleep(_GRACE_SECONDS)
+                for act in list(_last_acts):
+                    act()
                 _leave(store, code)
 
 
@@ -85,15 +106,21 @@ def _fail(code: int, text: str) -> NoReturn:
 
 
 def _leave(store: Store | None, code: int) -> NoReturn:
-    if store is not None:
-        # The store ends with its host, so stay until every rank has read the exit code.
-        with suppress(RuntimeError):
-            store.add("leaving", 1)
-            deadline = time.monotonic() + 2 * _GRACE_SECONDS
-            while store.add("leaving", 0) < int(os.environ["WORLD_SIZE"]) and time.monotonic() < deadline:
-                time.sleep(0.05)
-            if os.environ["RANK"] == "0":
-                time.sleep(0.2)
+    with suppress(RuntimeError):
+        _part(store)
     sys.stdout.flush()
     # An orderly shutdown would wait for collectives that can no longer finish.
     os._exit(code)
+
+
+def _part(store: Store | None) -> None:
+    """Wait for the others to be leaving too: the store, which tells them why, ends with its host."""
+    if store is None:
+        return
+    store.set(f"leaving/{os.environ['RANK']}", "")
+    everyone = [f"leaving/{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))]
+    deadline = time.monotonic() + _PARTING_SECONDS
+    while not store.check(everyone) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if os.environ["RANK"] == "0":
+        time.sleep(0.3)

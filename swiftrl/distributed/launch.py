@@ -30,7 +30,10 @@ def smallest_gpu_gb() -> float:
 
 
 def processes_per_node(launch: LaunchSettings) -> int:
-    return max(gpu_count(), 1) if launch.processes == "auto" else launch.processes
+    if launch.processes != "auto":
+        return launch.processes
+    # `accelerate launch` sets this when it is asked for one process.
+    return 1 if "ACCELERATE_USE_CPU" in os.environ else max(gpu_count(), 1)
 
 
 def check_hardware(settings: Settings) -> None:

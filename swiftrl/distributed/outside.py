@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 import subprocess
 import threading
 import time
@@ -13,6 +14,8 @@ from swiftrl.messages import UserError, log
 
 LAUNCHER_PID = "SWIFTRL_LAUNCHER_PID"
 DEFAULT_PORT = 29500
+RELAYED_STOP = signal.SIGUSR2
+"""How our launcher passes a stop signal on. SLURM and systemd signal the workers too, and that is no second signal."""
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -17,7 +17,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from swiftrl.config.settings import LaunchSettings
-from swiftrl.distributed.outside import split_address
+from swiftrl.distributed.outside import RELAYED_STOP, split_address
 from swiftrl.messages import UserError, log
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -30,7 +30,7 @@ def spawn(launch: LaunchSettings, processes: int, arguments: list[str]) -> int:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     if launch.nodes > 1:
         log.info(f"Node {launch.node_rank} of {launch.nodes}: meeting the others at {host}:{port}.")
-    with tempfile.TemporaryDirectory(prefix="swiftrl-launch-") as logs, _forwarding_signals():
+    with tempfile.TemporaryDirectory(prefix="swiftrl-launch-") as logs, _relaying_signals() as received:
         config = LaunchConfig(
             min_nodes=launch.nodes,
             max_nodes=launch.nodes,
@@ -49,7 +49,8 @@ def spawn(launch: LaunchSettings, processes: int, arguments: list[str]) -> int:
             # The launcher reads arguments as templates, in which "$$" stands for "$".
             elastic_launch(config, sys.executable)("-u", "-m", "swiftrl", *(a.replace("$", "$$") for a in arguments))
         except ChildFailedError as error:
-            return _exit_code(error)
+            code = _exit_code(error)
+            return 128 + received[-1] if received and code == 128 + RELAYED_STOP else code
         except SignalException as error:
             return 128 + error.sigval
         except torch.distributed.DistError as error:
@@ -62,7 +63,7 @@ def spawn(launch: LaunchSettings, processes: int, arguments: list[str]) -> int:
 
 def _exit_code(error: ChildFailedError) -> int:
     for rank, failure in error.failures.items():
-        if failure.exitcode < 0 and -failure.exitcode not in STOP_SIGNALS:
+        if failure.exitcode < 0 and -failure.exitcode not in (*STOP_SIGNALS, RELAYED_STOP):
             hint = " The system does that when host memory runs out." * (-failure.exitcode == signal.SIGKILL)
             log.error(f"Process {rank} was killed by {failure.signal_name()}.{hint}")
             return 128 - failure.exitcode
@@ -71,20 +72,22 @@ def _exit_code(error: ChildFailedError) -> int:
 
 
 @contextmanager
-def _forwarding_signals() -> Iterator[None]:
+def _relaying_signals() -> Iterator[list[int]]:
     """Workers lead their own sessions, so even Ctrl-C reaches them only from here, and once."""
+    received: list[int] = []
 
-    def forward(number: int, frame: object) -> None:
+    def relay(number: int, frame: object) -> None:
+        received.append(number)
         workers = psutil.Process().children()
         if not workers:
             raise SignalException("stopped before the workers started", signal.Signals(number))
         for worker in workers:
             with suppress(psutil.NoSuchProcess):
-                worker.send_signal(number)
+                worker.send_signal(RELAYED_STOP)
 
-    before = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+    before = {number: signal.signal(number, relay) for number in STOP_SIGNALS}
     try:
-        yield
+        yield received
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

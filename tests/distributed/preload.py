@@ -18,7 +18,11 @@ for name in (
     "transformers.models.llama.modeling_llama",
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
     "transformers.models.qwen2_5_vl.processing_qwen2_5_vl",
+    "swiftrl.api.assembly",
     "swiftrl.api.training",
+    "swiftrl.engine.loop",
+    "swiftrl.runs.report",
+    "swiftrl.runs.summary",
     "swiftrl.cli.main",
     "pytest",
 ):
