@@ -136,7 +136,7 @@ def _check_chunk(reader: Reader, encoder: Encoder, chunk: range) -> Checked:
 
 def _check_row(reader: Reader, encoder: Encoder, record: Record, checked: Checked) -> tuple[int, ...]:
     row = reader.read(record)
-    words = [(turn["role"], text_of(turn).split()) for turn in row.messages]
+    words = [(turn["role"], text_of(turn).split()) for turn in row.turns]
     identity = hashlib.sha256(json.dumps(words).encode())
     sizes = []
     for value in row.images:

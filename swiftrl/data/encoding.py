@@ -187,9 +187,16 @@ def make_example(
     example = Example(source="", row=0, key=0, prompt=prompt, messages=[], responses=tuple(responses))
     with _named(example):
         turns, carried = read_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        pictures = tuple(map(ImageReader().load, list(images) or carried))
-        conversations = Conversations(data.system_prompt, data.prompt_template) if data else Conversations()
-        return replace(example, messages=conversations.build(turns, len(pictures), {}), images=pictures)
+    return reread(replace(example, messages=turns, images=tuple(images) or tuple(carried)), data or DataSettings())
+
+
+def reread(example: Example, data: DataSettings) -> Example:
+    """The example under these settings' system prompt, prompt template and pixel limits."""
+    with _named(example):
+        pictures = tuple(map(ImageReader(Path(), data.min_pixels, data.max_pixels).load, example.images))
+        conversations = Conversations(data.system_prompt, data.prompt_template)
+        messages = conversations.build(example.messages, len(pictures), example.columns)
+        return replace(example, messages=messages, images=pictures)
 
 
 @contextmanager

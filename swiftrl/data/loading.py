@@ -106,8 +106,8 @@ def _open_everywhere(title: str, sources: Sources, settings: Settings, encoder: 
     if fault := next(filter(None, world.gather(fault)), None):
         raise UserError(fault)
     for part in parts:
-        if part.reader.layout.warning and encoder.takes_images:
-            log.warning(part.reader.layout.warning)
+        for warning in part.reader.layout.warnings:
+            log.warning(f"{part.reader.table.name}: {warning}.")
     return parts
 
 

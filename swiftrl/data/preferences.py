@@ -43,7 +43,7 @@ def split_shared(chosen: str, rejected: str) -> tuple[str, list[str]]:
                 cut -= 1
         cut = len(shared[:cut].rstrip())
     if not cut:
-        raise BadRow("there is no prompt, and chosen and rejected do not begin with the same words")
+        raise BadRow("chosen and rejected begin with no shared prompt (data.columns.prompt names a prompt column)")
     return chosen[:cut], [chosen[cut:], rejected[cut:]]
 
 

@@ -1,7 +1,5 @@
 """From a table's record to a row in our own terms."""
 
-import ast
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +8,11 @@ from swiftrl.config.methods import DataKind
 from swiftrl.config.settings import DataSettings
 from swiftrl.data import preferences
 from swiftrl.data.conversation import IMAGE_TAG, Conversations
+from swiftrl.data.detection import detect
 from swiftrl.data.faults import MAX_IMAGES, BadRow, shown
 from swiftrl.data.images import ImageReader
-from swiftrl.data.layouts import detect, is_blank
-from swiftrl.data.spreadsheets import plain_name
+from swiftrl.data.layouts import is_blank
+from swiftrl.data.spreadsheets import from_cell, plain_name
 from swiftrl.data.storage import digest
 from swiftrl.data.tables import Record, Table
 from swiftrl.data.turns import as_text, is_transcript, read_messages, text_of, transcript_turns
@@ -29,6 +28,8 @@ class Row:
     """An example whose images are not yet decoded."""
 
     prompt: str | list[Message]
+    turns: list[Message]
+    """As the file has them, before the run's system prompt and prompt template."""
     messages: list[Message]
     images: list[Any]
     responses: tuple[str, ...]
@@ -82,7 +83,9 @@ class Reader:
             if columns.get("answer") is None and self._kind == "prompts":
                 columns["answer"], doubts = reference, []
         turns = [*self._earlier_turns(values, draft.turns), *draft.turns]
-        images = self._images(values, draft, doubts)
+        if self._without_images:
+            turns = [{**turn, "content": text_of(turn).replace(IMAGE_TAG, "")} for turn in turns]
+        images = [] if self._without_images else self._images(values, draft, doubts)
         responses: tuple[str, ...] = ()
         scores: tuple[float, ...] = ()
         if self._kind != "prompts":
@@ -91,13 +94,13 @@ class Reader:
             responses, scores = preferences.compared(draft.responses, draft.scores, self._kind == "pairs")
         messages = self._conversations.build(turns, len(images), columns)
         prompt = draft.prompt if isinstance(draft.prompt, str) else turns
-        return Row(prompt, messages, images, responses, scores, columns, doubts)
+        return Row(prompt, turns, messages, images, responses, scores, columns, doubts)
 
     def _draft(self, values: dict[str, Any]) -> _Draft:
         parts = self.layout.parts
         prompt = self._structured(values, "prompt")
         if "responses" in parts:
-            given = (_parsed(self.layout.value(values, part)) for part in ("responses", "scores"))
+            given = (from_cell(self.layout.value(values, part)) for part in ("responses", "scores"))
             replies, scores = preferences.read_ranking(next(given), next(given), self._pad_score)
             if "prompt" not in parts:
                 return self._implicit(*preferences.split_separated(replies), scores)
@@ -148,7 +151,7 @@ class Reader:
         system = self.layout.value(values, "system")
         if isinstance(system, str) and system.strip() and turns[0]["role"] != "system":
             earlier.append({"role": "system", "content": system})
-        history = _parsed(self.layout.value(values, "history"))
+        history = from_cell(self.layout.value(values, "history"))
         if isinstance(history, list) and history and len(turns) == 1:
             if all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
                 history = [{"role": r, "content": c} for e in history for r, c in zip(("user", "gpt"), e, strict=True)]
@@ -156,9 +159,7 @@ class Reader:
         return earlier
 
     def _images(self, values: dict[str, Any], draft: _Draft, doubts: list[str]) -> list[Any]:
-        if self._without_images:
-            return []
-        listed = _parsed(self.layout.value(values, "images"))
+        listed = from_cell(self.layout.value(values, "images"))
         images = [i for i in (listed if isinstance(listed, list) else [listed]) if not is_blank(i)] or draft.images
         if len(images) > MAX_IMAGES:
             raise BadRow(f"{len(images)} images; the limit is {MAX_IMAGES} a row")
@@ -175,23 +176,10 @@ class Reader:
         """Messages that were written into a cell as JSON are messages; any other text stays text."""
         value = self.layout.value(values, part)
         if isinstance(value, str) and (not self.table.typed or part == "prompt") and value.lstrip()[:1] in ("[", "{"):
-            parsed = _parsed(value)
+            parsed = from_cell(value)
             turn = parsed[0] if isinstance(parsed, list) and parsed else parsed
             if isinstance(turn, dict) and ({"role", "content"} <= turn.keys() or {"from", "value"} <= turn.keys()):
                 return parsed
         if isinstance(value, bool):
             raise BadRow(f"{part} must be text or messages, but is {shown(value)}")
         return value
-
-
-def _parsed(value: Any) -> Any:
-    """A list or object that a cell holds as JSON, or as pandas prints it."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                parsed = parse(value.strip())
-                json.dumps(parsed, ensure_ascii=False, default=repr).encode()
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-            return parsed
-    return value

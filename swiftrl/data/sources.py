@@ -86,14 +86,15 @@ def _contents(source: Source) -> object:
 
 
 def _resolve(text: str, for_eval: bool) -> Source:
-    rest, bounds = os.path.expanduser(text.strip()), (None, None)
+    rest = os.path.expanduser(text.strip())
+    bounds: tuple[str | None, str | None] = (None, None)
     if not os.path.exists(rest) and (sliced := _SLICE.fullmatch(rest)):
         rest, bounds = sliced[1], (sliced[2], sliced[3])
     if rest.startswith("builtin:"):
-        task, _, split = rest.removeprefix("builtin:").partition(":")
-        if task != "counting" or split not in ("", "train", "test"):
+        task, _, part = rest.removeprefix("builtin:").partition(":")
+        if task != "counting" or part not in ("", "train", "test"):
             raise UserError(f'"{text}" is not built in. There are builtin:counting and builtin:counting:test.')
-        return Source(text, builtin=task, split=split or "train", bounds=bounds)
+        return Source(text, builtin=task, split=part or "train", bounds=bounds)
     if os.path.isfile(rest):
         return Source(text, files=(Path(rest),), bounds=bounds)
     name, subset, split = rest, None, None

@@ -1,8 +1,10 @@
 """CSV and TSV as spreadsheets and people write them. Every cell stays the text that was typed."""
 
+import ast
 import csv
 import io
 import itertools
+import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -19,6 +21,19 @@ _HEADER_WITHIN = 30
 def plain_name(header: str) -> str:
     """A column's name whatever its case and spacing."""
     return re.sub(r"[\s_-]+", "_", header.strip().strip("\ufeff\u200b").strip().lower())
+
+
+def from_cell(value: Any) -> Any:
+    """A list or object that a cell holds as JSON, or as pandas prints it."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                parsed = parse(value.strip())
+                json.dumps(parsed, ensure_ascii=False, default=repr).encode()
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+            return parsed
+    return value
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ Rows = Iterator[tuple[int, dict[str, Any] | BadRow]]
 _HEAD = 2**20
 _ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _WRAPPER = re.compile(r'\s*\{[^\[]*?"(?:data|rows|records|examples|items|train)"\s*:\s*\[\s*\{')
+_BY_COLUMN = re.compile(r'\s*\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
@@ -37,7 +38,7 @@ def read_text_rows(path: Path, name: str, headers: Collection[str]) -> tuple[Row
     encoding = _encoding(start, name)
     head = start.decode(encoding, errors="replace").lstrip("\ufeff")
     if "\0" in head[:1024]:
-        raise UserError(f"{name} is not a text file. Save the rows as JSON Lines, CSV or parquet.")
+        raise UserError(f"{name} has NUL bytes, so it is damaged or not text. Save it as JSON Lines, CSV or parquet.")
 
     def text() -> TextIOWrapper:
         return TextIOWrapper(cast(IO[bytes], open_bytes(path)), encoding=encoding, errors="surrogateescape")
@@ -47,7 +48,8 @@ def read_text_rows(path: Path, name: str, headers: Collection[str]) -> tuple[Row
         return _document(text(), name), True
     if head.lstrip().startswith("{"):
         whole_lines = lines[0].rstrip(" \t,").endswith("}") or any(line.startswith('{"') for line in lines[1:2])
-        if (len(lines) == 1 and _WRAPPER.match(head)) or (len(lines) > 1 and not whole_lines):
+        by_column = _BY_COLUMN.match(head)
+        if (len(lines) == 1 and (_WRAPPER.match(head) or by_column)) or (len(lines) > 1 and not whole_lines):
             return _document(text(), name), True
         return _json_lines(text(), name), True
     if ".json" in path.name.lower() and any(line.startswith(("{", "[")) for line in lines[:20]):
@@ -59,7 +61,8 @@ def _encoding(start: bytes, name: str) -> str:
     as_utf8 = start.decode("utf-8", errors="replace")
     invalid = as_utf8[:-1].count("\ufffd")
     # A few damaged lines in a UTF-8 file are bad rows, and no reason to read all the others as something else.
-    if b"\0" not in start[:1024] and invalid <= len(re.findall(r"[^\x00-\x7f\ufffd]", as_utf8)):
+    wide = start[:1024].count(0) > len(start[:1024]) / 50
+    if not wide and invalid <= len(re.findall(r"[^\x00-\x7f\ufffd]", as_utf8)):
         return "utf-8-sig"
     best = charset_normalizer.from_bytes(start, cp_isolation=_ENCODINGS).best()
     if best is None or (best.encoding != "cp1252" and not best.bom and b"\0" not in start):
@@ -134,9 +137,20 @@ def _document(file: TextIOWrapper, name: str) -> Rows:
         except (BadRow, ValueError, RecursionError) as error:
             cause = _TOO_DEEP if isinstance(error, RecursionError) else error
             raise UserError(f"{name} line {line}: {cause}. Fix the row.") from error
-        yield line, _as_row(value)
+        for row in [value] if listed else _turned(value):
+            yield line, _as_row(row)
     if listed:
         raise UserError(f"{name} ends before its list does, so it may be cut short. Save or copy it again.")
+
+
+def _turned(value: Any) -> list[Any]:
+    """The rows of {column: {row number: value}}, which is what pandas writes by default; else the value as one row."""
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if columns and all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns):
+        numbers = list(columns[0])
+        if numbers and all(number.isdigit() for number in numbers):
+            return [{name: column[number] for name, column in value.items()} for number in numbers]
+    return [value]
 
 
 def _skip(text: str, position: int) -> int:
