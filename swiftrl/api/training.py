@@ -4,21 +4,18 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from swiftrl.config.job import Job
-from swiftrl.config.settings import Settings
 from swiftrl.data import sources
+from swiftrl.distributed.failure import if_another_fails
 from swiftrl.distributed.joining import join
 from swiftrl.distributed.world import World
 from swiftrl.messages import UserError, log
 from swiftrl.rewards import loading
 from swiftrl.runs.directory import Run
-from swiftrl.runs.trackers import check_trackers
 
 
 def run_training(job: Job) -> Path:
     """Collective. Train, or resume, to the end. Raises SystemExit if a signal stopped the run."""
     settings = job.settings
-    check_trackers(settings)
-    check_engine(settings)
     world = join(settings.launch)
     with ExitStack() as stack:
         runs: list[Run] = []
@@ -33,6 +30,8 @@ def run_training(job: Job) -> Path:
             log.info("The run in %s is finished. To train on, raise train.steps and set output_dir to it.", path)
             return path
         log.info("Run directory: %s", path)
+        if runs:
+            stack.enter_context(if_another_fails(lambda: runs[0].set_status("failed")))
         try:
             _train(job, world, runs[0] if runs else None)
         except (Exception, KeyboardInterrupt) as error:
@@ -40,13 +39,6 @@ def run_training(job: Job) -> Path:
                 run.set_status("failed" if isinstance(error, Exception) else "stopped")
             raise
     return path
-
-
-def check_engine(settings: Settings) -> None:
-    if settings.rollout.engine == "vllm" and settings.rewards:
-        from swiftrl.rollout.vllm import check_vllm
-
-        check_vllm(settings)
 
 
 def _train(job: Job, world: World, run: Run | None) -> None:
@@ -64,7 +56,7 @@ def _train(job: Job, world: World, run: Run | None) -> None:
         loop = Loop(context, trainer)
         loop.resume()
         if run is not None:
-            run.set_status("running")
+            run.update_record(status="running", total_steps=context.total_steps)
             loop.trackers = stack.enter_context(closing(Trackers(run, job)))
             loop.progress = stack.enter_context(Progress(context.total_steps, context.step + 1))
         try:

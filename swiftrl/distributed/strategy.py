@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,10 +31,6 @@ class Strategy(ABC):
         self.settings = settings
         self.world = world
         self.dtype = dtype
-
-    def loading(self) -> AbstractContextManager[Any]:
-        """Surrounds `from_pretrained`, so that a sharding strategy never holds a whole model once a rank."""
-        return nullcontext()
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Surrounds every forward, also those inside `gathered`."""

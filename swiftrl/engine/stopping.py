@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from swiftrl.distributed.outside import RELAYED_STOP
 from swiftrl.distributed.world import World
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, RELAYED_STOP)
 
 
 class Stopped(BaseException):
@@ -24,6 +25,8 @@ class Stop:
     def __init__(self, world: World) -> None:
         self.world = world
         self.signal = 0
+        self._heard: set[bool] = set()
+        """By which ways a signal has reached this very process: from our launcher, or directly."""
         self._armed = False
         self._deferred = False
 
@@ -39,8 +42,11 @@ class Stop:
                 signal.signal(number, handler)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        if self.signal:
+        if (relayed := number == RELAYED_STOP) in self._heard:
             os._exit(128 + number)
+        self._heard.add(relayed)
+        if self.signal:
+            return
         self.signal = number
         if self.world.is_main:
             os.write(2, b"\nStopping and saving. A second signal exits at once.\n")

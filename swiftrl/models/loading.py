@@ -59,7 +59,7 @@ def vision_modules(model: Any) -> list[nn.Module]:
     return [child for child in model.base_model.children() if not any(child is part for part in text)]
 
 
-def load_pretrained(source: ModelSource, strategy: Strategy) -> Any:
+def load_pretrained(source: ModelSource) -> Any:
     """The base model of `source`, in train mode (which activation checkpointing needs) with all dropout off."""
     config = copy.deepcopy(source.config)
     if source.is_classifier and source.adapter:
@@ -67,16 +67,15 @@ def load_pretrained(source: ModelSource, strategy: Strategy) -> Any:
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         _silence(part)
     try:
-        with strategy.loading():
-            model, report = source.auto_class.from_pretrained(
-                source.base,
-                config=config,
-                # As stored, so that the file is mapped and not copied by every rank. The strategy casts it.
-                dtype="auto",
-                use_safetensors=True,
-                trust_remote_code=source.trust_remote_code,
-                output_loading_info=True,
-            )
+        model, report = source.auto_class.from_pretrained(
+            source.base,
+            config=config,
+            # As stored, so that the file is mapped and not copied by every rank. The strategy casts it.
+            dtype="auto",
+            use_safetensors=True,
+            trust_remote_code=source.trust_remote_code,
+            output_loading_info=True,
+        )
     except OSError as error:
         raise UserError(f"Cannot load the weights of {source.base} (only safetensors are read): {error}") from error
     if missing := sorted(set(report["missing_keys"]) - ({"score.weight"} if source.adapter else set())):
@@ -90,7 +89,7 @@ def load_trainable(
     source: ModelSource, settings: ModelSettings, strategy: Strategy, head: HeadKind | None = None
 ) -> Loaded:
     """New weights are drawn from torch's global generator, which the caller seeds alike on all ranks."""
-    model = load_pretrained(source, strategy)
+    model = load_pretrained(source)
     adapter = None
     if source.adapter:
         adapter = lora.load_adapter(model, source)
@@ -110,7 +109,7 @@ def load_trainable(
 def load_frozen(
     source: ModelSource, settings: ModelSettings, strategy: Strategy, head: HeadKind | None = None
 ) -> Backbone:
-    model = load_pretrained(source, strategy)
+    model = load_pretrained(source)
     if source.adapter:
         lora.load_adapter(model, source)
     return _backbone(model, source, settings, strategy, head).requires_grad_(False).eval()

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
 from torch import nn
 
 from swiftrl.config.settings import DataSettings, ModelSettings
-from swiftrl.data.encoding import Encoder, make_example
+from swiftrl.data.conversation import Conversations
+from swiftrl.data.encoding import Encoder, make_example, reread
 from swiftrl.distributed.strategy import Strategy
 from swiftrl.groups import Example, Group, Message, Prompt, Response
 from swiftrl.messages import UserError, log
@@ -20,27 +22,34 @@ from swiftrl.models.passes import Passes, filler_group
 from swiftrl.models.rows import collate
 from swiftrl.models.sources import ModelSource, find_model
 
-READING_SETTINGS = ("system_prompt", "prompt_template", "min_pixels", "max_pixels")
-"""The `data.*` keys that are saved with a reward model, because its scores depend on them."""
+
+def reading_settings(data: DataSettings) -> dict[str, Any]:
+    """The `data.*` keys that are saved with a reward model, because its scores depend on them."""
+    # A template that is given as a file is saved as its text: the model may outlive the file.
+    system_prompt, template = Conversations(data.system_prompt, data.prompt_template).settings
+    limits = {"min_pixels": data.min_pixels, "max_pixels": data.max_pixels}
+    return {"system_prompt": system_prompt, "prompt_template": template, **limits}
 
 
 class _Classifier(nn.Module):
     """A public model's own forward, so that it pools as it was trained to. A row is a whole conversation."""
 
-    def __init__(self, source: ModelSource, strategy: Strategy, pad_id: int | None) -> None:
+    def __init__(self, source: ModelSource, strategy: Strategy) -> None:
         super().__init__()
-        self.model, self.compute_device = load_pretrained(source, strategy), strategy.world.device
+        self.model, self.compute_device = load_pretrained(source), strategy.world.device
         if source.adapter:
             lora.load_adapter(self.model, source)
-        config = self.model.config.get_text_config()
-        if config.pad_token_id is None:
-            config.pad_token_id = pad_id or 0
-        self.pad_id = config.pad_token_id
+        self.pad_id = self.model.config.get_text_config().pad_token_id
         self.requires_grad_(False).eval()
 
     def forward(self, groups: Sequence[Group], request: Request) -> Output:
         rows = [(group.prompt, response.ids) for group in groups for response in group.responses]
-        scores = self.model(**collate(rows, self.pad_id, self.compute_device)).logits[:, 0].float()
+        pad_id = self.pad_id
+        if pad_id is None:
+            # Such a model is scored at a row's very last token, so the padding must be an id that ends no row.
+            last = {int(torch.cat([prompt.ids, ids])[-1]) for prompt, ids in rows}
+            pad_id = self.model.config.get_text_config().pad_token_id = next(i for i in count() if i not in last)
+        scores = self.model(**collate(rows, pad_id, self.compute_device)).logits[:, 0].float()
         return Output.empty(scores)._replace(scores=scores)
 
 
@@ -56,13 +65,16 @@ class RewardModel:
         settings = ModelSettings(path=source.path, trust_remote_code=trust_remote_code)
         self._data = DataSettings(**source.reward["data"]) if source.reward else DataSettings()
         self._encoder = encoder = Encoder(settings, self._data)
+        # A run's own prompt template is in its conversations already, and a second would repeat the instruction.
+        templated = strategy.settings.data.prompt_template
+        self._in_runs = self._data.model_copy(update={"prompt_template": None}) if templated else self._data
         self._key, self._warned = key, False
         self._request = Request(logprobs=False, pooling=source.reward["pooling"] if source.reward else "last")
         module: Any
         if source.reward:
             module = load_frozen(source, settings, strategy, "score")
         else:
-            module = _Classifier(source, strategy, encoder.tokenizer.pad_token_id)
+            module = _Classifier(source, strategy)
         forward = strategy.prepare_frozen(module, transformer_blocks(module.model))
         shared = getattr(module, "family", None) is not None
         self._passes = Passes(forward, strategy, budget, shared, lambda image: filler_group(encoder.filler(image)))
@@ -81,10 +93,10 @@ class RewardModel:
     def score_groups(self, groups: Sequence[Group]) -> list[list[float]]:
         """Collective. Scores the text of sampled responses, through this model's own tokenizer and template."""
         examples = [replace(g.example, responses=tuple(r.text for r in g.responses), scores=()) for g in groups]
-        return self._score_examples([self._readable(example) for example in examples])
+        return self._score_examples([self._readable(reread(example, self._in_runs)) for example in examples])
 
     def _score_examples(self, examples: Sequence[Example]) -> list[list[float]]:
-        groups = [self._encoded(example) for example in examples]
+        groups = [group for example in examples for group in self._encoded(example)]
         config = self._source.config.get_text_config()
         longest = max((len(g.prompt) + len(r) for g in groups for r in g.responses), default=0)
         if longest > (limit := getattr(config, "max_position_embeddings", None) or longest):
@@ -92,7 +104,8 @@ class RewardModel:
                 f"{self._key}: a conversation has {longest} tokens, and {self._source.path} reads at most {limit}. "
                 "Lower rollout.max_new_tokens or data.max_prompt_tokens, or use another reward model."
             )
-        return [output.scores.tolist() for output in self._passes.infer(groups, self._request)]
+        scores = (score for output in self._passes.infer(groups, self._request) for score in output.scores.tolist())
+        return [[next(scores) for _ in example.responses] for example in examples]
 
     def _readable(self, example: Example) -> Example:
         if self._encoder.takes_images:
@@ -102,20 +115,22 @@ class RewardModel:
             self._warned = True
         return replace(example, images=(), messages=[{**m, "content": _text(m)} for m in example.messages])
 
-    def _encoded(self, example: Example) -> Group:
+    def _encoded(self, example: Example) -> list[Group]:
         if self._source.reward or self._encoder.takes_images:
             prompt = self._encoder.prompt(example)
-            return Group(example, prompt, self._encoder.responses(example, prompt))
-        rows = tuple(Response(torch.tensor(self._conversation_ids(example, text))) for text in example.responses)
-        return Group(example, Prompt(torch.zeros(0, dtype=torch.int64)), rows)
+            return [Group(example, prompt, self._encoder.responses(example, prompt))]
+        nothing = Response(torch.zeros(0, dtype=torch.int64))
+        return [Group(example, self._conversation(example, text), (nothing,)) for text in example.responses]
 
-    def _conversation_ids(self, example: Example, response: str) -> list[int]:
+    def _conversation(self, example: Example, response: str) -> Prompt:
         tokenizer = self._encoder.tokenizer
         if self._encoder.has_template:
             messages = [*example.messages, {"role": "assistant", "content": response}]
-            return tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
-        # With no template a classifier takes a pair of texts, with whatever separators its tokenizer puts in.
-        return tokenizer("\n".join(map(_text, example.messages)), response)["input_ids"]
+            inputs = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt")
+        else:
+            # With no template a classifier takes a pair of texts, with its tokenizer's separators and token types.
+            inputs = tokenizer(["\n".join(map(_text, example.messages))], [response], return_tensors="pt")
+        return Prompt(inputs["input_ids"][0], inputs={name: inputs[name] for name in {"token_type_ids"} & set(inputs)})
 
 
 def _text(message: Message) -> str:

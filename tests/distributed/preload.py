@@ -23,7 +23,11 @@ for name in (
     "swiftrl.engine.loop",
     "swiftrl.runs.report",
     "swiftrl.runs.summary",
-    "swiftrl.cli.main",
+    "swiftrl.cli.train",
+    "pandas",
+    "plotly.offline",
+    "pyarrow.compute",
+    "tests.distributed.jobs",
     "pytest",
 ):
     with contextlib.suppress(ImportError):
@@ -32,4 +36,6 @@ for name in (
 with contextlib.suppress(ImportError):
     from deepspeed.ops import __compatible_ops__  # noqa: F401  (asking for it probes the machine, once)
 
+# Hydra finds its plugins and warms its parser on first use.
+importlib.import_module("swiftrl.config.compose").compose(["trainer.name=rm", "model.path=none"])
 gc.freeze()
