@@ -31,6 +31,8 @@ class Request:
     pooling: Pooling | None = None
     """Score each response, pooled this way."""
     prompt_logprobs: bool = False
+    placeholders: tuple[int, ...] = ()
+    """The image tokens, which `prompt_logprobs` leave out."""
 
 
 class Output(NamedTuple):
@@ -168,7 +170,7 @@ class Backbone(nn.Module):
         responses = [response for group in groups for response in group.responses]
         index, targets, first = [predicting], [response.ids for response in responses], 0
         for group in groups if request.prompt_logprobs else ():
-            positions = text_positions(group.prompt.ids, request.banned)
+            positions = text_positions(group.prompt.ids, request.placeholders)
             index.append(placements[first].prompt.start + positions - 1)
             targets.append(group.prompt.ids[positions])
             first += len(group.responses)

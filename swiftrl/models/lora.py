@@ -63,6 +63,9 @@ def load_adapter(model: Any, source: ModelSource, name: str = TRAINED, beside: A
         weights.pop(SCORE_KEY, None)
         config.task_type, config.modules_to_save = "CAUSAL_LM" if model.can_generate() else None, None
     config.inference_mode = name != TRAINED
+    if config.inference_mode:
+        # It joins a model that is in train mode, and whose dropout has been turned off already.
+        config.lora_dropout = 0.0
     if beside is None:
         beside = get_peft_model(model, config, adapter_name=name)
     else:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
+from os import PathLike
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import nn
 
 from swiftrl.config.settings import DataSettings, ModelSettings
@@ -53,15 +55,18 @@ class _Classifier(nn.Module):
         return Output.empty(scores)._replace(scores=scores)
 
 
+def find_reward_model(path: str, key: str, trust_remote_code: bool) -> ModelSource:
+    source = find_model(path, key, trust_remote_code)
+    if not source.reward and not (source.is_classifier and (source.adapter or source.config.num_labels == 1)):
+        raise UserError(f"{key}: {path} gives no score. Name the final/ of an rm run, or a classifier with one label.")
+    return source
+
+
 class RewardModel:
     def __init__(
         self, path: str, strategy: Strategy, budget: Budget, trust_remote_code: bool = False, key: str = "reward model"
     ) -> None:
-        self._source = source = find_model(path, key, trust_remote_code)
-        if not source.reward and not (source.is_classifier and (source.adapter or source.config.num_labels == 1)):
-            raise UserError(
-                f"{key}: {path} gives no score. Name the final/ of an rm run, or a classifier with one label."
-            )
+        self._source = source = find_reward_model(path, key, trust_remote_code)
         settings = ModelSettings(path=source.path, trust_remote_code=trust_remote_code)
         self._data = DataSettings(**source.reward["data"]) if source.reward else DataSettings()
         self._encoder = encoder = Encoder(settings, self._data)
@@ -83,6 +88,8 @@ class RewardModel:
         """One score a response. An image is a path, bytes or a PIL image; give None or [] for a text prompt."""
         if isinstance(responses, str):
             raise UserError("responses is one string; give a list of them.")
+        if isinstance(images, str | bytes | PathLike | Image):
+            images = [images]
         example = make_example(prompt, images or (), responses, self._data)
         if example.images and not self._encoder.takes_images:
             raise UserError(f"{self._source.path} is a text model, and cannot score a prompt with images.")

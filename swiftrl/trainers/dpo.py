@@ -75,8 +75,8 @@ class Dpo(Trainer[DpoSettings]):
         return torch.stack([segments.sums(column, lengths_of(groups)).view(-1, 2) for column in columns])
 
     def _pairs(self, sides: Tensor) -> Pairs:
-        s = self.settings
-        return Pairs(sides[0], sides[1], sides[2], s.beta, s.label_smoothing, s.f_divergence, s.f_alpha, s.discopop_tau)
+        s, (reference, lengths) = self.settings, sides[1:].detach()
+        return Pairs(sides[0], reference, lengths, s.beta, s.label_smoothing, s.f_divergence, s.f_alpha, s.discopop_tau)
 
     def _losses(self, pairs: Pairs) -> Tensor:
         return torch.stack([weight * LOSSES[name](pairs) for name, weight in self.settings.loss_weights.items()]).sum(0)

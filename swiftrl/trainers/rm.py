@@ -16,7 +16,7 @@ from swiftrl.engine.stats import sum_and_count
 from swiftrl.groups import Group, Response
 from swiftrl.models.backbone import Output, Request, text_positions
 from swiftrl.objectives import ranking, segments
-from swiftrl.rewards.reward_model import READING_SETTINGS
+from swiftrl.rewards.reward_model import reading_settings
 from swiftrl.runs.records import Sample
 from swiftrl.trainers.base import Trainer, lengths_of
 from swiftrl.trainers.calibration import calibration_summary
@@ -26,7 +26,9 @@ class Rm(Trainer[RmSettings]):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         lm = self.settings.lm_coef > 0
-        self.request = Request(lm, banned=context.encoder.banned_ids, pooling=self.settings.pooling, prompt_logprobs=lm)
+        self.request = Request(
+            lm, pooling=self.settings.pooling, prompt_logprobs=lm, placeholders=context.encoder.banned_ids
+        )
 
     @classmethod
     def needs(cls, settings: Settings) -> Needs:
@@ -55,7 +57,7 @@ class Rm(Trainer[RmSettings]):
         """For each best response, the mean NLL of the prompt's text and its own tokens."""
         sizes, lengths = [len(group.responses) for group in groups], lengths_of(groups)
         logprobs = segments.spread(output.prompt_logprobs, sizes) + segments.sums(output.logprobs, lengths)
-        text = torch.tensor([len(text_positions(group.prompt.ids, self.request.banned)) for group in groups])
+        text = torch.tensor([len(text_positions(group.prompt.ids, self.request.placeholders)) for group in groups])
         tokens = (segments.spread(text, sizes) + torch.tensor(lengths)).to(logprobs.device, non_blocking=True)
         best = torch.tensor([flag for group in groups for flag in self._best(group)]).nonzero()[:, 0]
         return -(logprobs / tokens)[best.to(logprobs.device, non_blocking=True)]
@@ -85,6 +87,6 @@ class Rm(Trainer[RmSettings]):
         summary = calibration_summary(margins, settings.calibration_bins, settings.calibration_strategy)
         return replace(summary, metrics={"loss": loss, **summary.metrics})
 
-    def reward_format(self) -> dict[str, Any]:
-        data = self.context.settings.data
-        return {"pooling": self.settings.pooling, "data": data.model_dump(include=set(READING_SETTINGS))}
+    @classmethod
+    def reward_format(cls, settings: Settings) -> dict[str, Any]:
+        return {"pooling": cast(RmSettings, settings.trainer).pooling, "data": reading_settings(settings.data)}
