@@ -1,0 +1,123 @@
+"""Time a training step of swiftrl and of TRL on the same work, each in a process of its own.
+
+    python scripts/benchmark.py --data DIR grpo-image dpo-text
+    python scripts/benchmark.py --data DIR --device cuda --engine vllm --model Qwen/Qwen2.5-VL-3B-Instruct grpo-image
+
+DIR holds the data sets that docs/performance.md describes. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from timing.work import WORKS, Work
+
+
+def matmul_rate(work: Work) -> dict[str, float]:
+    """The best operations a second of a large matrix product."""
+    import torch
+
+    matrix = torch.randn(
+        2 * [2048 if work.device == "cpu" else 8192], device=work.device, dtype=getattr(torch, work.dtype)
+    )
+    seconds = []
+    for _ in range(12):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return {"rate": 2 * len(matrix) ** 3 / min(seconds)}
+
+
+def measure(side: str, work: Work, data: Path, **options: int) -> dict[str, Any]:
+    """In a new process, so that its peak memory is its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        task = {"side": side, "work": asdict(work), "data": str(data), "folder": folder, "options": options}
+        environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if work.device == "cpu" else {})
+        command = [sys.executable, __file__, "--worker", json.dumps(task)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{side} {options} failed with code {done.returncode}:\n{done.stderr[-3000:]}")
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def worker(task: dict[str, Any]) -> None:
+    work, data, folder = Work(**task["work"]), Path(task["data"]), Path(task["folder"])
+    if task["side"] == "matmul":
+        result = matmul_rate(work)
+    elif task["side"] == "swiftrl":
+        from timing.ours import time_ours
+
+        result = time_ours(work, data, folder, **task["options"])
+    else:
+        from timing.theirs import time_trl
+
+        result = time_trl(work, data, folder, **task["options"])
+    (folder / "result.json").write_text(json.dumps(result))
+
+
+def describe(label: str, result: dict[str, Any]) -> str:
+    seconds = result["seconds"]
+    spread = f"{min(seconds):.2f} to {max(seconds):.2f} over {len(seconds)}"
+    trained = f"{result['trained'] / 1e6:.2f}M trained weights"
+    return f"  {label:<20} {median(seconds):7.2f} s a step ({spread}), peak {result['peak_gb']:.2f} GiB, {trained}"
+
+
+def compare(work: Work, options: argparse.Namespace, rate: float) -> None:
+    ours = measure("swiftrl", work, options.data, steps=options.steps)
+    print(describe("swiftrl", ours))
+    print("    by phase: " + ", ".join(f"{name} {seconds:.2f}" for name, seconds in ours["phases"].items()))
+    share = ours["flops"] / median(ours["seconds"]) / rate
+    print(f"    {ours['flops'] / 1e9:.0f} GFLOP of matrix products a step, at {share:.0%} of the machine's rate")
+    print("    peak GiB after each step: " + " ".join(f"{peak:.2f}" for peak in ours["peaks_gb"]), flush=True)
+    trials = []
+    for size in (
+        (options.micro_batches or work.trl_micro_batches) if work.trl_micro_batches and options.trl_steps else ()
+    ):
+        try:
+            trials.append(measure("TRL", work, options.data, steps=options.trl_steps, micro_batch=size))
+            print(describe(f"TRL, micro-batch {size}", trials[-1]), flush=True)
+        except RuntimeError as error:
+            print(error, flush=True)
+    if trials:
+        best = min(trials, key=lambda trial: median(trial["seconds"]))
+        ratio = median(best["seconds"]) / median(ours["seconds"])
+        print(f"  {ratio:.2f} times as fast as TRL's best, in {ours['peak_gb'] / best['peak_gb']:.2f} of its memory")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(WORKS)} (default: all)")
+    parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--engine", choices=["builtin", "vllm"], default="builtin", help="what samples, on both sides")
+    parser.add_argument("--model", help="in place of each work's own")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of swiftrl")
+    parser.add_argument("--trl-steps", type=int, default=2, help="timed steps of TRL at each size; 0 leaves it out")
+    parser.add_argument(
+        "--micro-batches", type=lambda text: [int(size) for size in text.split(",")], help="TRL's, as 1,2,4"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.works) - WORKS.keys():
+        parser.error(f"no work named {', '.join(sorted(unknown))}; there are {', '.join(WORKS)}")
+    rate = None
+    for name in options.works or WORKS:
+        work = replace(
+            WORKS[name], device=options.device, engine=options.engine, model=options.model or WORKS[name].model
+        )
+        if rate is None:
+            rate = measure("matmul", work, options.data)["rate"]
+            print(f"Matrix products on this {work.device} in {work.dtype}: {rate / 1e9:.0f} GFLOP/s")
+        print(f"{name}: {work.trainer} on {work.model}, {work.prompts} prompts of {work.data}", flush=True)
+        compare(work, options, rate)
+
+
+if __name__ == "__main__":
+    worker(json.loads(sys.argv[2])) if sys.argv[1:2] == ["--worker"] else main()
