@@ -57,9 +57,11 @@ class Replicated(Strategy):
         return norm
 
     def discard_gradients(self) -> None:
-        if not self.survives_failed_backward:
-            super().discard_gradients()
         self.optimizer.zero_grad()
+
+    def bytes_to_come(self) -> int:
+        copies = 1 + len(MOMENTS) * (self.settings.optim.name == "adamw")
+        return 4 * copies * sum(weight.numel() for weight in self.weights.values())
 
     def gathered(self, *modules: nn.Module) -> AbstractContextManager[Any]:
         return nullcontext()

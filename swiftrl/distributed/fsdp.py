@@ -23,7 +23,6 @@ from swiftrl.distributed.world import World
 class FullySharded(Replicated):
     """`launch.strategy=fsdp2`. Shards are tensors to the optimizer, so stepping and saving are as under ddp."""
 
-    shards_weights = True
     survives_failed_backward = False
 
     def __init__(self, settings: Settings, world: World, dtype: torch.dtype) -> None:
@@ -31,6 +30,9 @@ class FullySharded(Replicated):
         require_process_group(world)
         self.mesh = init_device_mesh(world.device.type, (world.size,))
         self.hooks: set[int] = set()
+
+    def bytes_to_come(self) -> int:
+        return super().bytes_to_come() // self.world.size
 
     def gathered(self, *modules: nn.Module) -> AbstractContextManager[Any]:
         return standing_in(modules, self._for_compute, self.hooks)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from swiftrl.config.settings import Settings
 from swiftrl.distributed.world import World
-from swiftrl.messages import UserError
 
 
 class Strategy(ABC):
@@ -22,8 +21,6 @@ class Strategy(ABC):
     Weights go by their names in the root module as it was handed to `prepare`.
     """
 
-    shards_weights: bool = False
-    """Whether a plain forward makes collective calls."""
     survives_failed_backward: bool = False
     """Whether `discard_gradients` can undo a forward or backward that ran out of memory."""
 
@@ -64,11 +61,12 @@ class Strategy(ABC):
         """
 
     def discard_gradients(self) -> None:
-        """Forget a half-done update, after running out of memory in a job of one process."""
-        raise UserError(
-            f"Out of memory, and launch.strategy={self.settings.launch.strategy} cannot try an update again. "
-            "Set a smaller train.max_tokens_per_microbatch; the run resumes from its last checkpoint."
-        )
+        """Forget a half-done update in a job of one process. Only where `survives_failed_backward`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def bytes_to_come(self) -> int:
+        """The device memory that gradients and optimizer state will take beyond what `prepare` has allocated."""
 
     @abstractmethod
     def gathered(self, *modules: nn.Module) -> AbstractContextManager[Any]:

@@ -16,8 +16,6 @@ from swiftrl.distributed.zero import Zero
 
 
 class Zero3(Zero):
-    shards_weights = True
-
     def __init__(self, settings: Settings, world: World, dtype: torch.dtype) -> None:
         super().__init__(settings, world, dtype)
         self.hooks: set[int] = set()
@@ -25,6 +23,10 @@ class Zero3(Zero):
     def prepare_frozen(self, module: nn.Module, layers: Sequence[nn.Module]) -> Callable[..., Any]:
         super().prepare_frozen(module, layers)
         return self._forward_of(self._initialize(module, None))
+
+    def bytes_to_come(self) -> int:
+        """The gradients' shards are allocated from the start."""
+        return 0
 
     def gathered(self, *modules: nn.Module) -> AbstractContextManager[Any]:
         return standing_in(modules, self._whole, self.hooks)

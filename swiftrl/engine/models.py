@@ -18,9 +18,29 @@ from swiftrl.models.batching import Budget
 from swiftrl.models.compat import active_adapters
 from swiftrl.models.features import with_features
 from swiftrl.models.loading import choose_family, load_frozen, load_trainable, uses_checkpointing, vision_modules
-from swiftrl.models.memory import Shape
+from swiftrl.models.memory import Shape, patches_per_token
 from swiftrl.models.passes import Passes, filler_group
 from swiftrl.models.sources import ModelSource, find_model
+
+
+def find_policy(settings: Settings, needs: Needs) -> ModelSource:
+    source = find_model(settings.model.path, "model.path", settings.model.trust_remote_code)
+    if source.is_classifier and needs.language_head:
+        raise UserError(f"model.path: {source.path} is a sequence classifier; this run needs a language model.")
+    return source
+
+
+def find_companion(settings: Settings, encoder: Encoder, path: str, key: str) -> ModelSource:
+    """Another model that is given the policy's token ids."""
+    model = settings.model
+    source = find_model(path, key, model.trust_remote_code)
+    other = Encoder(model.model_copy(update={"path": source.path}), settings.data)
+    if other.tokenizer.get_vocab() != encoder.tokenizer.get_vocab() or other.takes_images != encoder.takes_images:
+        raise UserError(
+            f"{key}: {path} does not read the same tokens and images as the policy, {model.path}. "
+            "Name a model of the same family, with the same vocabulary."
+        )
+    return source
 
 
 class Models:
@@ -28,13 +48,13 @@ class Models:
         self, settings: Settings, needs: Needs, encoder: Encoder, strategy: Strategy, between: Callable[[], None]
     ) -> None:
         self.settings, self.encoder, self.strategy = settings, encoder, strategy
-        source = find_model(settings.model.path, "model.path", settings.model.trust_remote_code)
-        if source.is_classifier and needs.language_head:
-            raise UserError(f"model.path: {source.path} is a sequence classifier; this run needs a language model.")
-        critic_source = self._companion(needs.critic_path, "trainer.critic.path") if needs.critic_path else None
+        source = find_policy(settings, needs)
+        critic_source = (
+            find_companion(settings, encoder, needs.critic_path, "trainer.critic.path") if needs.critic_path else None
+        )
         self.reference_source = source
         if needs.reference and settings.trainer.ref_path:
-            self.reference_source = self._companion(settings.trainer.ref_path, "trainer.ref_path")
+            self.reference_source = find_companion(settings, encoder, settings.trainer.ref_path, "trainer.ref_path")
         log.info("Forward: %s.", choose_family(source, settings.model.shared_prefix)[1])
         if source.adapter:
             log.info("Continuing the adapter in %s, with its own rank and targets.", source.path)
@@ -62,13 +82,9 @@ class Models:
             "policy": [n for n in trained if n not in value_names],
             "critic": [n for n in trained if n in value_names],
         }
-        self._trained_weights = sum(
-            getattr(w, "ds_numel", w.numel()) for w in self.root.parameters() if w.requires_grad
-        )
         self._shapes = [Shape.of(s.config.get_text_config()) for s in (source, critic_source) if s]
         if vision and not backbone.shares_features:
-            # The tower sees at least four patches for each of the prompt's image tokens.
-            self._shapes += 4 * [Shape.of(source.config.vision_config)]
+            self._shapes += patches_per_token(source.config) * [Shape.of(source.config.vision_config)]
         self.budget = Budget(1, 1)
         self._fillers: dict[bool, Group] = {}
         forward = strategy.prepare(
@@ -101,27 +117,11 @@ class Models:
             self.budget.limit, self.budget.target = kept if setting == "auto" and kept else (int(setting),) * 2
             return
         device = strategy.world.device
-        # Gradients and AdamW's two moments are yet to be allocated.
-        reserved = 12 * self._trained_weights // (strategy.world.size if strategy.shards_weights else 1)
+        reserved = strategy.bytes_to_come()
         own = Budget.automatic(
             self._shapes, device, strategy.dtype, uses_checkpointing(self.settings.model, device), reserved
         )
         self.budget.limit, self.budget.target = min(strategy.world.gather((own.limit, own.target)))
-
-    def _companion(self, path: str, key: str) -> ModelSource:
-        """Another model that is given the policy's token ids."""
-        model = self.settings.model
-        source = find_model(path, key, model.trust_remote_code)
-        other = Encoder(model.model_copy(update={"path": source.path}), self.settings.data)
-        if (
-            other.tokenizer.get_vocab() != self.encoder.tokenizer.get_vocab()
-            or other.takes_images != self.encoder.takes_images
-        ):
-            raise UserError(
-                f"{key}: {path} does not read the same tokens and images as the policy, {model.path}. "
-                "Name a model of the same family, with the same vocabulary."
-            )
-        return source
 
     def _reference_adapters(self) -> list[str] | None:
         """The adapters that turn the policy's own base into the reference, or None if it needs a model of its own."""
