@@ -48,5 +48,6 @@ def assemble(
     if run is not None:
         run.write_skipped(data.skipped)
     method = trainer_class(settings.trainer.name)
-    with closing(Context(settings, world, encoder, data, method.needs(settings), run)) as context:
+    needs = method.needs(settings) if train else method.needs_to_evaluate(settings)
+    with closing(Context(settings, world, encoder, data, needs, run)) as context:
         yield context, method(context)

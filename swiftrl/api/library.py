@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from swiftrl.config.checks import require_training_data
+from swiftrl.api.preflight import check_evaluation, check_training
+from swiftrl.api.subject import find_subject
 from swiftrl.config.compose import compose
 from swiftrl.config.settings import Settings
 
@@ -18,14 +19,24 @@ def train(*arguments: str, overrides: Mapping[str, Any] | None = None) -> Path:
     `arguments` are the command line's, such as "recipe=papo_smolvlm". `overrides` holds typed values by dotted key.
     """
     from swiftrl.api.training import run_training
-    from swiftrl.distributed.launch import check_hardware
-    from swiftrl.rewards.loading import check_rewards
 
     job = compose(arguments, overrides)
-    require_training_data(job.settings)
-    check_rewards(job.settings.rewards)
-    check_hardware(job.settings)
+    check_training(job.settings)
     return run_training(job)
+
+
+def evaluate(
+    *arguments: str | Path, overrides: Mapping[str, Any] | None = None, corrupt_images: bool = True
+) -> dict[str, Any]:
+    """Score a model in this process, or in the job that it is a rank of, and return what `swiftrl eval --json` prints.
+
+    `arguments` are a run directory or a checkpoint and then any "key=value", or else those of `train`.
+    """
+    from swiftrl.api.evaluating import run_evaluation
+
+    subject = find_subject(arguments, overrides)
+    check_evaluation(subject.settings)
+    return run_evaluation(subject, corrupt_images)
 
 
 def load_reward_model(

@@ -2,7 +2,7 @@
 
 import argparse
 
-from swiftrl.config.checks import require_training_data
+from swiftrl.api.preflight import check_training
 from swiftrl.config.compose import compose
 from swiftrl.config.job import Job
 from swiftrl.config.references import hiding_secrets
@@ -36,31 +36,14 @@ def run(arguments: list[str]) -> int:
             print("---\n".join(job.as_yaml() for _, job in jobs), end="")
             return 0
         for _, job in jobs:
-            _check(job)
+            check_training(job.settings)
         return run_jobs([job_arguments for job_arguments, _ in jobs])
     job = compose(settings)
     if options.cfg:
         print(job.as_yaml(), end="")
         return 0
-    _check(job)
+    check_training(job.settings)
     return _train(job, settings)
-
-
-def _check(job: Job) -> None:
-    require_training_data(job.settings)
-
-    from swiftrl.rewards.loading import check_rewards
-
-    check_rewards(job.settings.rewards)
-
-    from swiftrl.distributed.launch import check_hardware
-
-    check_hardware(job.settings)
-    # Without rewards nothing is sampled.
-    if job.settings.rollout.engine == "vllm" and job.settings.rewards:
-        from swiftrl.rollout.vllm import check_vllm
-
-        check_vllm(job.settings)
 
 
 def _train(job: Job, arguments: list[str]) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from typing import Any
 
 from swiftrl.data.dataset import Dataset
 from swiftrl.engine.context import Context
@@ -48,10 +48,14 @@ def evaluate(
 
 
 def metrics_line(evaluations: Mapping[str, Evaluation]) -> dict[str, float]:
+    return across_sets({name: evaluation.metrics for name, evaluation in evaluations.items()})
+
+
+def across_sets(by_set: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     """`eval/...` for a lone set; for named ones `eval/<set>/...`, with their plain mean as `eval/...`."""
-    by_set = {name: evaluation.metrics for name, evaluation in evaluations.items()}
     names = dict.fromkeys(metric for metrics in by_set.values() for metric in metrics)
-    line = {f"eval/{metric}": fmean(m[metric] for m in by_set.values() if metric in m) for metric in names}
+    values = {metric: [metrics[metric] for metrics in by_set.values() if metric in metrics] for metric in names}
+    line = {f"eval/{metric}": sum(found) / len(found) for metric, found in values.items()}
     return line | {
         f"eval/{name}/{k}": value for name, metrics in by_set.items() if name for k, value in metrics.items()
     }

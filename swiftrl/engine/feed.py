@@ -40,6 +40,10 @@ def in_order(dataset: Dataset, size: int, world: World) -> Iterator[list[Group]]
         yield [replace(group, position=start + group.position) for group in groups]
 
 
+def epoch_order(size: int, seed: int, epoch: int, shuffle: bool) -> np.ndarray:
+    return keyed_rng(seed, Purpose.ORDER, epoch).permutation(size) if shuffle else np.arange(size)
+
+
 class Feed:
     def __init__(self, dataset: Dataset, world: World, seed: int, shuffle: bool, sampled_tokens: int) -> None:
         """`sampled_tokens` is a guess at what a rollout will add to each row, for sharing them out."""
@@ -55,8 +59,7 @@ class Feed:
         size = len(self.dataset)
         epoch, offset = divmod(self.cursor, size)
         if self._order is None or self._order[0] != epoch:
-            rng = keyed_rng(self.seed, Purpose.ORDER, epoch)
-            self._order = (epoch, rng.permutation(size) if self.shuffle else np.arange(size))
+            self._order = (epoch, epoch_order(size, self.seed, epoch, self.shuffle))
         return self._order[1][offset : offset + count].tolist()
 
     def draw(self, count: int) -> list[Group]:

@@ -68,7 +68,7 @@ class Loop:
     def save_final(self) -> str:
         """Write final/, and return a line of Python that loads it."""
         context, run = self.context, self.context.run
-        model = gather_model(context.models.policy, context.strategy, self.trainer.reward_format())
+        model = gather_model(context.models.policy, context.strategy, self.trainer.reward_format(context.settings))
 
         def write() -> str:
             assert run is not None

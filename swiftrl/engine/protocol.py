@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
+from swiftrl.config.settings import Settings
 from swiftrl.groups import Group
 from swiftrl.models.backbone import Output, Request
 from swiftrl.runs.records import ReliabilityBin, SampleGroup
@@ -100,5 +101,6 @@ class Trainer(Protocol):
 
     def summarise(self, assessments: Sequence[Assessment]) -> Summary: ...
 
-    def reward_format(self) -> dict[str, Any] | None:
+    @classmethod
+    def reward_format(cls, settings: Settings) -> dict[str, Any] | None:
         """How the saved model's scores are read, if it is a reward model."""

@@ -11,6 +11,7 @@ class Purpose(IntEnum):
     EVAL_SAMPLE = 2
     IMAGE_MASK = 3
     EVAL_IMAGE_MASK = 4
+    BOOTSTRAP = 5
 
 
 def keyed_rng(*key: int) -> np.random.Generator:

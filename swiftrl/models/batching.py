@@ -27,11 +27,15 @@ class Budget:
     def automatic(
         cls, shapes: Sequence[Shape], device: torch.device, dtype: torch.dtype, checkpointing: bool, reserved: int
     ) -> "Budget":
-        """From the memory that is free, less `reserved` bytes. A power of two, so that it seldom differs between runs."""
+        """From the free memory, less `reserved` bytes. A power of two, so that it seldom differs between runs."""
         per_token = sum(shape.activation_bytes(dtype, checkpointing) for shape in shapes)
-        fitting = max(_LEAST, int(0.6 * (free_bytes(device) - reserved) / per_token))
-        limit = min(1 << (fitting.bit_length() - 1), _MOST.get(device.type, _MOST["cpu"]))
-        return cls(limit, min(limit, CPU_TARGET) if device.type == "cpu" else limit)
+        return cls.fitting((free_bytes(device) - reserved) / per_token, device.type)
+
+    @classmethod
+    def fitting(cls, room: float, device_type: str) -> "Budget":
+        """Where `room` tokens would fill the memory."""
+        limit = min(1 << (max(_LEAST, int(0.6 * room)).bit_length() - 1), _MOST.get(device_type, _MOST["cpu"]))
+        return cls(limit, min(limit, CPU_TARGET) if device_type == "cpu" else limit)
 
     def halve(self) -> None:
         self.limit = max(1, self.limit // 2)

@@ -75,11 +75,7 @@ class RewardModel:
         self._in_runs = self._data.model_copy(update={"prompt_template": None}) if templated else self._data
         self._key, self._warned = key, False
         self._request = Request(logprobs=False, pooling=source.reward["pooling"] if source.reward else "last")
-        module: Any
-        if source.reward:
-            module = load_frozen(source, settings, strategy, "score")
-        else:
-            module = _Classifier(source, strategy)
+        module = load_frozen(source, settings, strategy, "score") if source.reward else _Classifier(source, strategy)
         forward = strategy.prepare_frozen(module, transformer_blocks(module.model))
         shared = getattr(module, "family", None) is not None
         self._passes = Passes(forward, strategy, budget, shared, lambda image: filler_group(encoder.filler(image)))
@@ -99,8 +95,13 @@ class RewardModel:
 
     def score_groups(self, groups: Sequence[Group]) -> list[list[float]]:
         """Collective. Scores the text of sampled responses, through this model's own tokenizer and template."""
-        examples = [replace(g.example, responses=tuple(r.text for r in g.responses), scores=()) for g in groups]
+        examples = [replace(g.example, responses=self._replies(g), scores=()) for g in groups]
         return self._score_examples([self._readable(reread(example, self._in_runs)) for example in examples])
+
+    def _replies(self, group: Group) -> tuple[str, ...]:
+        # After a cue such as "Assistant:", the policy samples a space that a chat template writes by itself.
+        separator = " " if self._encoder.has_template and not group.prompt.text[-1:].isspace() else ""
+        return tuple(response.text.removeprefix(separator) for response in group.responses)
 
     def _score_examples(self, examples: Sequence[Example]) -> list[list[float]]:
         groups = [group for example in examples for group in self._encoded(example)]

@@ -29,6 +29,13 @@ def stop_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(token for token in ids if token is not None))
 
 
+def rows_that_fit(shape: Shape, dtype: torch.dtype, tokens: float, free: float, device_type: str) -> tuple[float, int]:
+    """The bytes of a response that is being decoded, and how many to decode together."""
+    # Sorting for top-p holds about eight numbers an id.
+    row = tokens * shape.cache_bytes(dtype) + 32 * shape.vocabulary
+    return row, min(int(0.4 * free / row), _MOST_ROWS.get(device_type, _MOST_ROWS["cpu"]))
+
+
 @dataclass
 class Sampler:
     backbone: Backbone
@@ -80,6 +87,5 @@ class Sampler:
         backbone, device = self.backbone, self.backbone.compute_device
         shape = Shape.of(backbone.model.config.get_text_config())
         prompt = max(len(group.prompt) for group in groups) / (sampling.samples if backbone.family else 1)
-        # Sorting for top-p holds about eight numbers an id.
-        row = (prompt + sampling.max_new_tokens) * shape.cache_bytes(backbone.compute_dtype) + 32 * shape.vocabulary
-        return min(int(0.4 * free_bytes(device) / row), _MOST_ROWS.get(device.type, _MOST_ROWS["cpu"]))
+        tokens = prompt + sampling.max_new_tokens
+        return rows_that_fit(shape, backbone.compute_dtype, tokens, free_bytes(device), device.type)[1]

@@ -10,9 +10,10 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from swiftrl.config.job import Job
 from swiftrl.config.recipe_file import dump_recipe
+from swiftrl.config.references import redact
 from swiftrl.messages import UserError, log
 from swiftrl.runs.identity import Identity
-from swiftrl.runs.layout import FORMAT_VERSION, checkpoints, read_record
+from swiftrl.runs.layout import EVALUATIONS, FORMAT_VERSION, checkpoints, read_record
 from swiftrl.runs.storage import PARTIAL, read_lines
 
 _LOCK = ".lock"
@@ -24,7 +25,7 @@ def lock_directory(path: Path) -> BaseFileLock:
     try:
         path.mkdir(parents=True, exist_ok=True)
         names = sorted(entry.name for entry in path.iterdir())
-        foreign = [name for name in names if name != _LOCK and not name.startswith(PARTIAL)]
+        foreign = [name for name in names if name not in (_LOCK, EVALUATIONS) and not name.startswith(PARTIAL)]
         if foreign and "run.json" not in names:
             raise UserError(
                 f"output_dir {path} is not a swiftrl run, and is not empty (it holds {foreign[0]}). "
@@ -50,6 +51,7 @@ def next_record(path: Path, job: Job, identity: Identity) -> dict[str, Any]:
         "status": "running",
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": _versions(),
+        "working_directory": redact(str(Path.cwd())),
         "identity": identity.hash,
         "identity_of": vars(identity),
     }

@@ -9,6 +9,8 @@ from typing import Any
 from swiftrl.messages import UserError
 
 FORMAT_VERSION = 1
+EVALUATIONS = "evaluations"
+"""The folder that `swiftrl eval` writes to."""
 
 
 @dataclass(frozen=True)

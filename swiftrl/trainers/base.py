@@ -53,6 +53,11 @@ class Trainer(ABC, Generic[S]):
     def needs(cls, settings: Settings) -> Needs:
         return Needs()
 
+    @classmethod
+    def needs_to_evaluate(cls, settings: Settings) -> Needs:
+        """What `assess` alone needs."""
+        return cls.needs(settings)
+
     def collect(self, step: int) -> list[Group]:
         return self.context.draw(self.context.settings.train.prompts_per_step)
 
@@ -132,5 +137,6 @@ class Trainer(ABC, Generic[S]):
     def summarise(self, assessments: Sequence[Assessment]) -> Summary:
         return Summary()
 
-    def reward_format(self) -> dict[str, Any] | None:
+    @classmethod
+    def reward_format(cls, settings: Settings) -> dict[str, Any] | None:
         return None

@@ -39,6 +39,10 @@ class OnlineTrainer(Trainer[S]):
     def needs(cls, settings: Settings) -> Needs:
         return Needs(reference=getattr(settings.trainer, "kl_coef", 0) > 0)
 
+    @classmethod
+    def needs_to_evaluate(cls, settings: Settings) -> Needs:
+        return Needs()
+
     def collect(self, step: int) -> list[Group]:
         return self.numbered(self.roll_out(self.context.settings.train.prompts_per_step))[0]
 

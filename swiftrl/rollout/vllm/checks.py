@@ -28,7 +28,7 @@ RESERVED = {
 
 def check_vllm(settings: Settings) -> None:
     """Raise one UserError with everything that stands between these settings and a vLLM rollout."""
-    problems = list(_setting_problems(settings))
+    problems = list(setting_problems(settings))
     if find_spec("vllm") is None:
         problems.append(
             "rollout.engine=vllm needs vLLM, which is not installed. "
@@ -82,7 +82,7 @@ def check_server(settings: Settings) -> dict[str, Any]:
     raise UserError(f"{problem}\nStart it, on GPUs that training does not use, with:\n  {serve_command(settings)}")
 
 
-def _setting_problems(settings: Settings) -> Iterator[str]:
+def setting_problems(settings: Settings) -> Iterator[str]:
     options = settings.rollout.vllm
     if options.mode == "colocate":
         for name in sorted(RESERVED.keys() & options.engine_args.keys()):

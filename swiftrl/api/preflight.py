@@ -1,0 +1,52 @@
+"""What is refused before any process is started or any model downloaded. Torch is imported as late as can be."""
+
+from swiftrl.config.checks import require_training_data
+from swiftrl.config.settings import Settings
+from swiftrl.distributed.zero_config import users_config
+from swiftrl.messages import UserError
+from swiftrl.rewards.loading import check_rewards
+from swiftrl.rollout.vllm.checks import check_vllm, setting_problems
+
+
+def uses_vllm(settings: Settings) -> bool:
+    # Without rewards nothing is sampled.
+    return settings.rollout.engine == "vllm" and bool(settings.rewards)
+
+
+def check_anywhere(settings: Settings) -> None:
+    """Refuse a training job that no machine could run."""
+    require_training_data(settings)
+    check_rewards(settings.rewards)
+    users_config(settings.launch)
+    if uses_vllm(settings) and (problems := list(setting_problems(settings))):
+        raise UserError("\n".join(problems))
+
+
+def missing_here(settings: Settings) -> list[str]:
+    """What this machine lacks for the job: hardware, an engine, a tracker."""
+    from swiftrl.distributed.launch import check_hardware
+    from swiftrl.runs.trackers import check_trackers
+
+    missing = []
+    for check in (check_hardware, check_trackers, *[check_vllm] * uses_vllm(settings)):
+        try:
+            check(settings)
+        except UserError as error:
+            missing.append(str(error))
+    return missing
+
+
+def check_training(settings: Settings) -> None:
+    check_anywhere(settings)
+    if missing := missing_here(settings):
+        raise UserError(missing[0])
+
+
+def check_evaluation(settings: Settings) -> None:
+    if not settings.data.eval:
+        raise UserError("data.eval is not set, so there is nothing to score. Add data.eval=FILE, or a hub set.")
+    check_rewards(settings.rewards)
+    # `requires` is what training needs, and an evaluation writes to no tracker.
+    untracked = settings.log.model_copy(update={"to": []})
+    if missing := missing_here(settings.model_copy(update={"requires": None, "log": untracked})):
+        raise UserError(missing[0])

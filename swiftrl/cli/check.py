@@ -1,0 +1,106 @@
+"""`swiftrl check`."""
+
+import argparse
+import math
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING
+
+from swiftrl.api.preflight import check_anywhere
+from swiftrl.config.compose import compose
+from swiftrl.config.references import hiding_secrets, redact
+from swiftrl.messages import UserError
+from swiftrl.runs.storage import to_json
+
+if TYPE_CHECKING:
+    from swiftrl.api.checking import Findings
+
+# A row's text must not steer the terminal.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def run(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="swiftrl check",
+        usage="swiftrl check [recipe=NAME | recipe=./mine.yaml] [key=value ...] [--json] [--gpu-gb GB]",
+        description="Read the data, try the rewards and estimate the memory of a run, without loading weights.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--gpu-gb", type=float, metavar="GB", help="estimate for launch.processes GPUs of this size")
+    options, rest = parser.parse_known_args(arguments)
+    if options.gpu_gb is not None and not 0 < options.gpu_gb < math.inf:
+        raise UserError("--gpu-gb is the memory of one GPU, such as 80.")
+    # Whatever a plugin or a reward prints is no part of the result.
+    with hiding_secrets(), redirect_stdout(sys.stderr):
+        settings = compose(rest).settings
+        check_anywhere(settings)
+
+        from swiftrl.api.checking import run_check
+
+        findings = run_check(settings, options.gpu_gb)
+    if options.json:
+        print(to_json(_redacted(findings.as_dict())), end="")
+    else:
+        text = redact("\n".join([*_data(findings), *_rewards(findings), *_memory(findings)]))
+        print(_CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text))
+    return 0
+
+
+def _redacted(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def _data(found: "Findings") -> Iterator[str]:
+    yield f"Data\n  {found.rows:,} rows to train on"
+    for name, rows in found.eval_rows.items():
+        yield f"  {rows:,} rows to evaluate on" + (f" in {name}" if name else "")
+    yield from (f"  {rows:,} left out: {reason}" for reason, rows in found.left_out.items())
+    for name, lengths in found.tokens.items():
+        yield f"  {name} tokens: " + ", ".join(f"{which} {length:,}" for which, length in lengths.items())
+    example = found.example
+    sizes = "".join(f" and a {width}x{height} image" for width, height in example["images"])
+    yield f"\n{example['source']} row {example['row']}, as the model sees it"
+    yield f"  The prompt has {example['prompt_tokens']:,} tokens{sizes}. The trained part is between [[ and ]].\n"
+    for response in example["responses"]:
+        yield f"{example['prompt']}[[{response['trained']}]]"
+        yield f"  ^ {response['tokens']} tokens, score {response['score']}\n"
+    if not example["responses"]:
+        yield f"{example['prompt']}[[each sampled response]]\n"
+    yield "Batches"
+    yield from (f"  {line}" for line in found.batches)
+
+
+def _rewards(found: "Findings") -> Iterator[str]:
+    if found.rewards or found.untried_rewards:
+        yield "\nRewards, on that row"
+    for trial in found.rewards:
+        yield f"  {trial.name}\n    gold:  {trial.gold_score} for {trial.gold_response!r}"
+        yield f"    wrong: {trial.wrong_score} for {trial.wrong_response!r}"
+    yield from (f"  {name}: a reward model, which is not loaded here" for name in found.untried_rewards)
+
+
+def _memory(found: "Findings") -> Iterator[str]:
+    phases = found.memory_gb_by_phase
+    yield f"\nMemory a device, in GB, on {found.hardware}"
+    yield f"  {found.weights['trained']:,} of the model's {found.weights['total']:,} weights are trained."
+    yield f"  {'':16}" + "".join(f"{phase:>9}" for phase in phases)
+    for part in dict.fromkeys(part for parts in phases.values() for part in parts):
+        yield f"  {part:16}" + "".join(f"{p[part]:9.2f}" if part in p else f"{'-':>9}" for p in phases.values())
+    yield f"  {'total':16}" + "".join(f"{sum(parts.values()):9.2f}" for parts in phases.values())
+    yield "  By launch.strategy: " + ", ".join(f"{name} {gb:.1f}" for name, gb in found.memory_gb_by_strategy.items())
+    verdict = "It will not fit" if not found.fits else "It barely fits" if found.remedies else "It fits"
+    yield f"  {verdict}: about {found.memory_gb:.1f} GB of {found.capacity_gb:.0f}."
+    for remedy in found.remedies:
+        yield f"    {remedy.memory_gb:6.1f} GB with {remedy.change}" + ("" if remedy.fits else " (not enough alone)")
+    if not found.fits:
+        yield "    Shorter rows take less too: data.max_prompt_tokens, data.max_pixels, rollout.max_new_tokens."
+    if found.missing_here:
+        yield "\nThis machine cannot train it as it is"
+        yield from (f"  {line}" for missing in found.missing_here for line in missing.splitlines())

@@ -1,0 +1,28 @@
+"""`swiftrl export`."""
+
+import argparse
+from pathlib import Path
+
+from swiftrl.api.trained import find_trained
+from swiftrl.config.references import hiding_secrets
+
+
+def run(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="swiftrl export",
+        description="Write one merged model folder that transformers and vLLM load, with its processor and a card.",
+    )
+    parser.add_argument("source", metavar="RUN_DIR | CHECKPOINT", help="a run gives its final model")
+    parser.add_argument("out", metavar="OUT_DIR", type=Path, help="new or empty")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="default: what keeps the trained model exactly; bfloat16 is half the size, and rounds small updates away",
+    )
+    options = parser.parse_args(arguments)
+    trained = find_trained(options.source)
+    with hiding_secrets():
+        from swiftrl.api.exporting import export
+
+        print(export(trained, options.out, options.dtype))
+    return 0
