@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from swiftrl.config.job import Job
 from swiftrl.config.settings import Settings, Sources
 from swiftrl.data.checking import check
 from swiftrl.data.counting import Counting
@@ -74,16 +73,6 @@ def load_data(settings: Settings, encoder: Encoder, world: World, train: bool = 
                 "flatter the model. data.eval=0.1 holds out a share of data.train instead."
             )
     return Data(training, evaluation, list(dict.fromkeys(skipped)))
-
-
-def warn_if_eval_not_overridden(job: Job) -> None:
-    keys = {override.partition("=")[0].lstrip("+~") for override in job.overrides}
-    own_eval = any(key in ("data", "data.eval") or key.startswith("data.eval.") for key in keys)
-    if "data.train" in keys and not own_eval and eval_sets(job.settings.data):
-        log.warning(
-            f"data.train is overridden, but evaluation still uses the recipe's {job.public['data']['eval']}. "
-            "Set data.eval to your own set, to a share of data.train such as 0.1, or to null."
-        )
 
 
 def _open_everywhere(title: str, sources: Sources, settings: Settings, encoder: Encoder, world: World) -> list[Part]:

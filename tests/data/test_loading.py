@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 from PIL import Image
 
-from swiftrl.config.job import Job
-from swiftrl.config.settings import Settings
 from swiftrl.data import checking
-from swiftrl.data.loading import warn_if_eval_not_overridden
 from swiftrl.distributed.world import World
 from swiftrl.messages import UserError
 
@@ -169,18 +166,3 @@ def test_named_sets_are_cut_to_max_rows_and_overlap_gets_a_warning(load, write, 
     data = load([{"prompt": "a"}, {"prompt": "b"}], eval=sets, max_rows=2)
     assert {name: prompts(dataset) for name, dataset in data.eval.items()} == {"xay": ["x", "a"], "uvb": ["u", "v"]}
     assert [line.split(" also")[0] for line in said if "also occur" in line] == ["data.eval.xay: 1 of 2 prompts"]
-
-
-@pytest.mark.parametrize(
-    ("overrides", "recipe_eval", "warned"),
-    [
-        (["data.train=a"], "b", True),
-        (["data.train=a", "data.eval=b"], "b", False),
-        (["data.train=a"], 0.1, False),
-        (["seed=1"], "b", False),
-    ],
-)
-def test_a_recipes_evaluation_set_beside_other_training_data_gets_a_warning(said, overrides, recipe_eval, warned):
-    values = {"model": {"path": "m"}, "data": {"train": "a", "eval": recipe_eval}, "trainer": {"name": "grpo"}}
-    warn_if_eval_not_overridden(Job(Settings(**values), values, "recipe", tuple(overrides)))
-    assert bool(said) == warned
