@@ -12,6 +12,7 @@ DpoLoss = Literal[
     "apo_zero", "apo_down", "discopop", "sigmoid_norm", "udpo",
 ]  # fmt: skip
 SMOOTHED_LOSSES = frozenset({"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "udpo"})
+DIVERGENCE_LOSSES = frozenset({"sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "exo_pair", "udpo", "discopop"})
 
 
 class TrainerSettings(Section):
@@ -123,6 +124,11 @@ class DpoSettings(TrainerSettings):
             raise ValueError("trainer.loss is empty: name at least one loss")
         if self.label_smoothing and not SMOOTHED_LOSSES & set(self.loss_weights):
             raise ValueError(f"trainer.label_smoothing is used only by {', '.join(sorted(SMOOTHED_LOSSES))}")
+        if self.f_divergence != "reverse_kl" and (others := set(self.loss_weights) - DIVERGENCE_LOSSES):
+            raise ValueError(
+                f"trainer.f_divergence does not apply to {', '.join(sorted(others))}: "
+                f"drop it, or use {', '.join(sorted(DIVERGENCE_LOSSES))}"
+            )
         if "exo_pair" in self.loss_weights and not self.label_smoothing:
             raise ValueError("the exo_pair loss needs trainer.label_smoothing above 0; its authors use 1e-3")
         if self.reference_free and (self.precompute_ref or self.ref_path):

@@ -11,7 +11,7 @@ from PIL.Image import Image
 from torch import nn
 
 from swiftrl.config.settings import DataSettings, ModelSettings
-from swiftrl.data.conversation import Conversations
+from swiftrl.data.conversation import IMAGE_TAG, Conversations
 from swiftrl.data.encoding import Encoder, make_example, reread
 from swiftrl.distributed.strategy import Strategy
 from swiftrl.groups import Example, Group, Message, Prompt, Response
@@ -96,7 +96,7 @@ class RewardModel:
     def score_groups(self, groups: Sequence[Group]) -> list[list[float]]:
         """Collective. Scores the text of sampled responses, through this model's own tokenizer and template."""
         examples = [replace(g.example, responses=self._replies(g), scores=()) for g in groups]
-        return self._score_examples([self._readable(reread(example, self._in_runs)) for example in examples])
+        return self._score_examples([self._readable(reread(_unplaced(example), self._in_runs)) for example in examples])
 
     def _replies(self, group: Group) -> tuple[str, ...]:
         # After a cue such as "Assistant:", the policy samples a space that a chat template writes by itself.
@@ -121,7 +121,7 @@ class RewardModel:
         if example.images and not self._warned:
             log.warning("%s: %s is a text model, so it scores without seeing the images.", self._key, self._source.path)
             self._warned = True
-        return replace(example, images=(), messages=[{**m, "content": _text(m)} for m in example.messages])
+        return replace(_as_text(example), images=())
 
     def _encoded(self, example: Example) -> list[Group]:
         if self._source.reward or self._encoder.takes_images:
@@ -139,6 +139,18 @@ class RewardModel:
             # With no template a classifier takes a pair of texts, with its tokenizer's separators and token types.
             inputs = tokenizer(["\n".join(map(_text, example.messages))], [response], return_tensors="pt")
         return Prompt(inputs["input_ids"][0], inputs={name: inputs[name] for name in {"token_type_ids"} & set(inputs)})
+
+
+def _unplaced(example: Example) -> Example:
+    """Images that the row gave no place are taken out of the text, so that they again go before a prompt template."""
+    turns = [{"content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
+    parts = [part for turn in turns if not isinstance(turn["content"], str) for part in turn["content"]]
+    placed = any(IMAGE_TAG in _text(turn) for turn in turns) or any(part["type"] == "image" for part in parts)
+    return example if placed else _as_text(example)
+
+
+def _as_text(example: Example) -> Example:
+    return replace(example, messages=[{**message, "content": _text(message)} for message in example.messages])
 
 
 def _text(message: Message) -> str:
