@@ -14,8 +14,9 @@ from swiftrl.distributed.world import World
 from swiftrl.messages import UserError
 from swiftrl.models.lora import new_adapter
 from swiftrl.rollout.engine import Sampling
-from swiftrl.rollout.vllm.colocated import engine_arguments
-from tests.rollout.vllm_policy import Policy, ids_of, vllm_settings
+from swiftrl.rollout.vllm.arguments import engine_arguments
+from swiftrl.rollout.vllm.tiles import other_tiles
+from tests.rollout.vllm_policy import Policy, ids_of, load_model, next_token_logits, vllm_settings
 from tests.rollout.vllm_stand_ins import StandInLLM
 
 SAMPLING = Sampling(samples=2, max_new_tokens=3, key=(0, 1, 1))
@@ -164,7 +165,7 @@ def test_arguments_on_a_gpu_node(tiny):
         engine_args={"enforce_eager": True},
     )
     world = World(rank=1, size=4, device=torch.device("cuda", 1))
-    processor = Policy(settings).encoder.processor
+    policy = Policy(settings)
     expected = {
         "dtype": "bfloat16",
         "distributed_executor_backend": "external_launcher",
@@ -176,8 +177,32 @@ def test_arguments_on_a_gpu_node(tiny):
         "max_model_len": 8192,
         "enforce_eager": True,
     }
-    arguments = engine_arguments(settings, world, processor, settings.model.path, torch.bfloat16)
+    arguments = engine_arguments(
+        settings, world, policy.model.config, policy.encoder.processor, settings.model.path, torch.bfloat16
+    )
     assert {name: arguments[name] for name in expected} == expected
+
+
+def small_tiles(pixels):
+    sizes = {name: {"longest_edge": pixels} for name in ("size", "max_image_size")}
+    return {"processor": sizes | {"image_seq_len": (pixels // 32) ** 2}}
+
+
+def test_a_model_configured_for_smaller_tiles_sees_what_the_policy_sees(tiny):
+    policy = Policy(vllm_settings(tiny("smolvlm", vision={"image_size": 128}), model=small_tiles(64)))
+    tiles = other_tiles(policy.settings, policy.model.config, policy.encoder.processor)
+    theirs = load_model(tiny("smolvlm", vision=tiles.arguments({})["hf_overrides"]["vision_config"]))
+    theirs.load_state_dict({name: tensor.clone() for name, tensor in tiles.weights(policy.weights)()})
+    prompt = policy.group(images=[(50, 90)]).prompt
+    torch.testing.assert_close(
+        *(next_token_logits(model, prompt.ids, prompt.inputs) for model in (theirs, policy.model))
+    )
+
+
+@pytest.mark.parametrize(("pixels", "mode"), [(96, "colocate"), (32, "server")])
+def test_tiles_that_vllm_cannot_take_are_refused(start, pixels, mode):
+    with pytest.raises(UserError, match=f"tiles of {pixels} pixels, but here vLLM takes only this model's own 64"):
+        start("smolvlm", model=small_tiles(pixels), mode=mode)
 
 
 def test_tensor_parallel_size_must_divide_the_processes(start):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from swiftrl.data.encoding import Encoder
     from swiftrl.distributed.world import World
     from swiftrl.rollout.engine import RolloutEngine
-    from swiftrl.rollout.vllm.backend import Backend, Shield, Weights
+    from swiftrl.rollout.vllm.backend import Shield, Weights
 
 __all__ = ["check_vllm", "make_vllm_engine"]
 
@@ -31,13 +31,19 @@ def make_vllm_engine(
     shield: Shield = nullcontext,
 ) -> RolloutEngine:
     """Collective. `base_path` is the model without its adapter; `weights` replace its own before the first rollout."""
+    from transformers import AutoConfig
+
+    from swiftrl.rollout.vllm.arguments import engine_arguments
     from swiftrl.rollout.vllm.colocated import Colocated
     from swiftrl.rollout.vllm.engine import VllmEngine
     from swiftrl.rollout.vllm.server import Server
+    from swiftrl.rollout.vllm.tiles import other_tiles
 
-    backend: Backend
-    if settings.rollout.vllm.mode == "colocate":
-        backend = Colocated(settings, world, encoder.processor, base_path, dtype, shield)
-    else:
-        backend = Server(settings, world)
-    return VllmEngine(backend, encoder, weights, stop_ids, shield)
+    config = AutoConfig.from_pretrained(base_path, trust_remote_code=settings.model.trust_remote_code)
+    tiles = other_tiles(settings, config, encoder.processor)
+    if settings.rollout.vllm.mode == "server":
+        return VllmEngine(Server(settings, world), encoder, weights, stop_ids, shield)
+    arguments = engine_arguments(settings, world, config, encoder.processor, base_path, dtype)
+    if tiles:
+        arguments, weights = tiles.arguments(arguments), tiles.weights(weights)
+    return VllmEngine(Colocated(arguments, world, shield), encoder, weights, stop_ids, shield)

@@ -97,8 +97,10 @@ def _server_faults(settings: Settings, config: dict[str, Any]) -> Iterator[str]:
         yield "it takes no weights over NCCL"
     if model["logprobs_mode"] != "processed_logprobs":
         yield "its log-probs leave out the temperature"
-    images = model.get("multimodal_config")
-    if images and (theirs := images.get("mm_processor_kwargs") or {}) != settings.model.processor:
+    images = model.get("multimodal_config") or {}
+    # vLLM adds the device that its processor runs on.
+    theirs = {name: value for name, value in (images.get("mm_processor_kwargs") or {}).items() if name != "device"}
+    if images and theirs != settings.model.processor:
         yield f"its processor settings are {theirs}, but model.processor is {settings.model.processor}"
     if model.get("return_sampling_mask") and settings.rollout.top_k == 0:
         yield "it reports sampling masks, and so refuses rollout.top_k=0"

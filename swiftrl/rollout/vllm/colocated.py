@@ -7,67 +7,29 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig
 
-from swiftrl.config.settings import Settings
 from swiftrl.distributed.world import World
 from swiftrl.messages import UserError, log
-from swiftrl.models.processing import takes_images
 from swiftrl.rollout.vllm.backend import Completion, Request, Shield, Weights
-from swiftrl.rollout.vllm.checks import check_tensor_parallel, wants_masks
 
 STEPS_A_ROUND = 64
 
 
-def engine_arguments(
-    settings: Settings, world: World, processor: Any, base_path: str, dtype: torch.dtype
-) -> dict[str, Any]:
-    config = AutoConfig.from_pretrained(base_path, trust_remote_code=settings.model.trust_remote_code)
-    longest = settings.data.max_prompt_tokens + settings.rollout.max_new_tokens
-    options, on_gpu = settings.rollout.vllm, world.device.type == "cuda"
-    arguments = {
-        "model": base_path,
-        "dtype": str(dtype).removeprefix("torch."),
-        "trust_remote_code": settings.model.trust_remote_code,
-        "seed": settings.seed % 2**32,
-        "distributed_executor_backend": "external_launcher" if world.size > 1 else "uni",
-        "tensor_parallel_size": options.tensor_parallel_size,
-        "gpu_memory_utilization": options.gpu_memory_utilization,
-        "enable_sleep_mode": options.sleep and on_gpu,
-        "return_sampling_mask": wants_masks(settings) and on_gpu,
-        "logprobs_mode": "processed_logprobs",
-        "generation_config": "vllm",
-        "use_tqdm_on_load": False,
-        "max_model_len": min(longest, getattr(config.get_text_config(), "max_position_embeddings", longest)),
-    }
-    if takes_images(processor):
-        # The run's pixel limits are in the processor's size. vLLM's own would resize an image outside them again.
-        size = getattr(processor.image_processor, "size", None)
-        limits = {"size": dict(size)} if size and (settings.data.min_pixels or settings.data.max_pixels) else {}
-        arguments["mm_processor_kwargs"] = settings.model.processor | limits
-        # Otherwise memory is set aside for the largest video that the model could take.
-        arguments["limit_mm_per_prompt"] = {"video": 0}
-    return arguments | options.engine_args
-
-
 class Colocated:
-    def __init__(
-        self, settings: Settings, world: World, processor: Any, base_path: str, dtype: torch.dtype, shield: Shield
-    ) -> None:
-        check_tensor_parallel(settings, world.size)
+    def __init__(self, arguments: dict[str, Any], world: World, shield: Shield) -> None:
         _set_environment(world)
         from vllm import LLM, EngineArgs
 
         # At every reload it would warn of each layer that has only buffers. Missing weights are reported elsewhere.
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
-        arguments = engine_arguments(settings, world, processor, base_path, dtype)
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):
             # It caps the allocator of the whole process, also while vLLM sleeps and the update needs the room.
-            arguments.setdefault("enable_extensible_kv_cache", False)
+            arguments = {"enable_extensible_kv_cache": False} | arguments
         self.returns_masks: bool = arguments["return_sampling_mask"]
         self.forgets_weights: bool = arguments["enable_sleep_mode"]
-        self._tensor_parallel = settings.rollout.vllm.tensor_parallel_size
-        self._world, self._dtype, self._shield = world, dtype, shield
+        self._tensor_parallel: int = arguments["tensor_parallel_size"]
+        self._dtype = getattr(torch, arguments["dtype"])
+        self._world, self._shield = world, shield
         self._owns_process_group = not dist.is_initialized()
 
         log.info("Starting vLLM.")

@@ -1,0 +1,41 @@
+"""From a run's settings to the arguments of vllm.LLM."""
+
+from typing import Any
+
+import torch
+
+from swiftrl.config.settings import Settings
+from swiftrl.distributed.world import World
+from swiftrl.models.processing import takes_images
+from swiftrl.rollout.vllm.checks import check_tensor_parallel, wants_masks
+
+
+def engine_arguments(
+    settings: Settings, world: World, config: Any, processor: Any, base_path: str, dtype: torch.dtype
+) -> dict[str, Any]:
+    check_tensor_parallel(settings, world.size)
+    longest = settings.data.max_prompt_tokens + settings.rollout.max_new_tokens
+    options, on_gpu = settings.rollout.vllm, world.device.type == "cuda"
+    arguments = {
+        "model": base_path,
+        "dtype": str(dtype).removeprefix("torch."),
+        "trust_remote_code": settings.model.trust_remote_code,
+        "seed": settings.seed % 2**32,
+        "distributed_executor_backend": "external_launcher" if world.size > 1 else "uni",
+        "tensor_parallel_size": options.tensor_parallel_size,
+        "gpu_memory_utilization": options.gpu_memory_utilization,
+        "enable_sleep_mode": options.sleep and on_gpu,
+        "return_sampling_mask": wants_masks(settings) and on_gpu,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "use_tqdm_on_load": False,
+        "max_model_len": min(longest, getattr(config.get_text_config(), "max_position_embeddings", longest)),
+    }
+    if takes_images(processor):
+        # The run's pixel limits are in the processor's size. vLLM's own would resize an image outside them again.
+        size = getattr(processor.image_processor, "size", None)
+        limits = {"size": dict(size)} if size and (settings.data.min_pixels or settings.data.max_pixels) else {}
+        arguments["mm_processor_kwargs"] = settings.model.processor | limits
+        # Otherwise memory is set aside for the largest video that the model could take.
+        arguments["limit_mm_per_prompt"] = {"video": 0}
+    return arguments | options.engine_args
