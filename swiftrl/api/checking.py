@@ -172,7 +172,7 @@ def _batches(settings: Settings, rows: int, steps: int, devices: int, micro_batc
         f"{f'Each of {devices} devices' if devices > 1 else 'The device'} takes up to {_some(math.ceil(per_update / devices), 'prompt')} an update, "
         f"in micro-batches of up to {micro_batch:,} tokens.",
         f"An epoch is {_some(per_epoch, 'step')}{short}. The run is {_some(steps, 'step')}, "
-        f"which is {steps / per_epoch:.3g} epochs.",
+        f"which is {steps / per_epoch:.3g} epoch{'s' * (steps != per_epoch)}.",
     ]
 
 

@@ -128,12 +128,11 @@ class Models:
         policy, source = self.policy, self.reference_source
         if policy.adapter is None or source.base != policy.source.base:
             return None
-        if source.adapter is None:
-            return []
-        lora.load_adapter(policy.backbone.model, source, lora.REFERENCE, beside=policy.adapter)
+        if source.adapter:
+            lora.load_adapter(policy.backbone.model, source, lora.REFERENCE, beside=policy.adapter)
         if any(lora.adapter_layers(module) for module in vision_modules(policy.backbone.model)):
             policy.backbone.shares_features = False
-        return [lora.REFERENCE]
+        return [lora.REFERENCE] if source.adapter else []
 
     def _reference(self, adapters: list[str] | None) -> Passes:
         policy = self.policy

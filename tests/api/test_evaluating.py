@@ -24,6 +24,10 @@ from tests.training import (
 
 ROWS = {"dpo": pair_rows, "rm": ranked_rows}
 SAMPLED = {"eval.samples": 3, "eval.temperature": 1.0}
+STEPS_SEEN = """
+def seen(prompts, trainer_state, **_):
+    return [trainer_state.global_step + trainer_state.max_steps / 10] * len(prompts)
+"""
 
 
 def finished(folder, tiny, trainer, family="llama", changes=None):
@@ -77,7 +81,7 @@ def test_relative_paths_start_where_the_run_did_and_typed_ones_here(tmp_path, ti
     shutil.copytree(tiny("llama"), home / "base")
     write_rows(home, prompt_rows(4))
     write_rows(away, prompt_rows(1))
-    (home / "steps.py").write_text("def seen(prompts, trainer_state, **_): return [trainer_state.global_step + trainer_state.max_steps / 10] * len(prompts)")  # fmt: skip
+    (home / "steps.py").write_text(STEPS_SEEN)
     monkeypatch.chdir(home)
     changes = {"data.eval": {"a": "train.jsonl[:3]", "b/..": "tr*.jsonl"}, "rewards.seen.fn": "steps.py:seen"}
     changes |= {"train.steps": None, "train.epochs": 2}
