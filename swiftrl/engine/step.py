@@ -16,7 +16,7 @@ from swiftrl.engine.protocol import Trainer
 from swiftrl.engine.stats import Stats
 from swiftrl.groups import Group
 from swiftrl.messages import UserError, log
-from swiftrl.models.memory import is_out_of_memory, peak_bytes
+from swiftrl.models.memory import peak_bytes
 
 MOST_SKIPPED = 3
 
@@ -78,7 +78,8 @@ class Stepper:
         for rank in context.world.gather([dict(trainer.counts(group)) for group in groups]):
             for counts in rank:
                 totals.update(counts)
-        loss = sum(context.world.gather(self._accumulate_within_memory(groups, totals)))
+        passes, undo = context.models.passes, context.strategy.discard_gradients
+        loss = sum(context.world.gather(passes.within_memory(lambda: self._accumulate(groups, totals), undo)))
         norm = context.strategy.step(rates, veto=not math.isfinite(loss))
         if math.isfinite(loss + norm):
             self.skipped_in_a_row = 0
@@ -94,25 +95,6 @@ class Stepper:
             )
         log.warning("Step %d: an update was skipped because %s. The weights are unchanged.", context.step, cause)
         return loss, norm
-
-    def _accumulate_within_memory(self, groups: list[Group], totals: Mapping[str, float]) -> float:
-        context, budget = self.context, self.context.models.budget
-        while True:
-            try:
-                return self._accumulate(groups, totals)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                # Other ranks would be left waiting in a collective call, so only a lone process can try again.
-                if context.world.size > 1 or budget.limit == 1 or not context.strategy.survives_failed_backward:
-                    raise UserError(
-                        f"Out of memory with micro-batches of {budget.limit} tokens. Set "
-                        f"train.max_tokens_per_microbatch={max(1, budget.limit // 2)}, or "
-                        "model.gradient_checkpointing=true, or lower data.max_prompt_tokens; then run again to resume."
-                    ) from error
-            context.strategy.discard_gradients()
-            budget.halve()
-            log.warning("Out of memory; repeating the update with %d tokens a micro-batch.", budget.limit)
 
     def _accumulate(self, groups: list[Group], totals: Mapping[str, float]) -> float:
         """Backpropagate this rank's part of an update, and return its part of the loss."""

@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from swiftrl.distributed.strategy import Strategy
 from swiftrl.groups import Example, Group, Prompt, Response
+from swiftrl.messages import UserError, log
 from swiftrl.models.backbone import Output, Request
 from swiftrl.models.batching import Budget, MicroBatch, micro_batches
+from swiftrl.models.memory import is_out_of_memory
+
+T = TypeVar("T")
 
 
 def filler_group(prompt: Prompt) -> Group:
@@ -49,9 +54,32 @@ class Passes:
         anchor = 0 * torch.cat(list(output)).sum()
         return (output.split([groups, fillers])[0] if fillers else output), anchor
 
-    @torch.no_grad()
+    def within_memory(self, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
+        """Do `work`; each time that it runs out of memory, `undo` it and do it again with half the budget."""
+        budget, strategy = self.budget, self.strategy
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                # Other ranks would be left waiting in a collective call, so only a lone process can try again.
+                if strategy.world.size > 1 or budget.limit == 1 or not strategy.survives_failed_backward:
+                    smaller = f"train.max_tokens_per_microbatch={budget.limit // 2}, or " if budget.limit > 1 else ""
+                    raise UserError(
+                        f"Out of memory with micro-batches of {budget.limit} tokens. Set {smaller}"
+                        "model.gradient_checkpointing=true, or lower data.max_prompt_tokens; then run again to resume."
+                    ) from error
+            undo()
+            budget.halve()
+            log.warning("Out of memory; trying again with %d tokens a micro-batch.", budget.limit)
+
     def infer(self, groups: Sequence[Group], request: Request) -> list[Output]:
         """Collective. One output a group, without gradient, in host memory."""
+        return self.within_memory(lambda: self._infer(groups, request))
+
+    @torch.no_grad()
+    def _infer(self, groups: Sequence[Group], request: Request) -> list[Output]:
         parts: list[list[Output]] = [[] for _ in groups]
         for batch in self.plan(groups, split=not request.prompt_logprobs):
             self.between()

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from swiftrl.objectives import segments
 
+K3_MAX = 10.0
+
 
 def k3(logprobs: Tensor, other: Tensor) -> Tensor:
     """Schulman's estimate of KL(policy || other), from tokens that the policy drew."""
     difference = (other - logprobs).clamp(-20, 20)
-    return (torch.expm1(difference) - difference).clamp(0, 10)
+    return (torch.expm1(difference) - difference).clamp(0, K3_MAX)
 
 
 def perception_kl(logprobs: Tensor, masked_logprobs: Tensor, kl_max: float) -> Tensor:

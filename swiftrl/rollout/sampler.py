@@ -9,7 +9,7 @@ import torch
 
 from swiftrl.distributed.strategy import Strategy
 from swiftrl.groups import Group, Response
-from swiftrl.messages import log
+from swiftrl.messages import UserError, log
 from swiftrl.models.backbone import Backbone
 from swiftrl.models.batching import Budget
 from swiftrl.models.memory import Shape, free_bytes, is_out_of_memory
@@ -65,8 +65,13 @@ class Sampler:
                 try:
                     return self._decode(groups, drawer, capacity)
                 except RuntimeError as error:
-                    if capacity == 1 or not is_out_of_memory(error):
+                    if not is_out_of_memory(error):
                         raise
+                    if capacity == 1:
+                        raise UserError(
+                            "The sampler ran out of memory on one prompt's responses. Lower rollout.group_size (in an "
+                            "evaluation, eval.samples), rollout.max_new_tokens or data.max_prompt_tokens."
+                        ) from error
                 self.max_rows = capacity // 2 * sampling.samples
                 log.warning("The sampler ran out of memory; going on with rollout.max_rows=%d.", self.max_rows)
         return []

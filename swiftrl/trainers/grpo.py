@@ -53,14 +53,12 @@ class Grpo(OnlineTrainer[S]):
 
     def annotate(self, groups: list[Group]) -> list[Group]:
         groups = [self._with_advantages(group) for group in super().annotate(groups)]
+        train = self.context.settings.train
         for group in groups:
             if not self.carries_loss(group):
                 entropy = [r.sampler_entropy for r in group.responses if r.sampler_entropy is not None]
-                self.context.stats.add({"entropy": torch.cat(entropy)} if entropy else {})
-                self.context.stats.add(
-                    {"clip_fraction": (0, group.response_tokens * self.context.settings.train.passes)}
-                )
-        train = self.context.settings.train
+                self.context.stats.add({"entropy": torch.cat(entropy * train.passes)} if entropy else {})
+                self.context.stats.add({"clip_fraction": (0, group.response_tokens * train.passes)})
         if train.passes == 1 and train.prompts_per_update in (None, train.prompts_per_step):
             return groups
         trained = [group for group in groups if self.carries_loss(group)]

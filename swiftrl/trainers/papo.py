@@ -15,7 +15,7 @@ from swiftrl.groups import Group, Prompt, Response
 from swiftrl.groups.keys import Purpose, keyed_rng
 from swiftrl.messages import log
 from swiftrl.models.backbone import Output
-from swiftrl.objectives.policy import k3, perception_kl
+from swiftrl.objectives.policy import K3_MAX, perception_kl
 from swiftrl.objectives.segments import spread
 from swiftrl.runs.records import Sample, SampleGroup
 from swiftrl.trainers.base import annotated, lengths_of
@@ -92,7 +92,7 @@ class Papo(Grpo[PapoSettings]):
         self.note(groups, kl.split(lengths_of(groups)))
         metrics: dict[str, Measure] = {
             "papo/perception_kl": (kl.sum(), pictured.sum()),
-            "papo/clamped_fraction": ((k3(logprobs, masked_logprobs) >= self.perception.kl_max).sum(), pictured.sum()),
+            "papo/clamped_fraction": ((kl >= min(self.perception.kl_max, K3_MAX)).sum(), pictured.sum()),
             "papo/masked_entropy": (-(masked_logprobs * pictured).sum(), pictured.sum()),
         }
         return losses * pictured, metrics

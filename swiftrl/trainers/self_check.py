@@ -115,7 +115,10 @@ class SelfCheck:
         masks = [mask for rank in world.gather(self._masks) for mask in rank]
         parts = [part for rank in world.gather(self._gradients) for part in rank]
         figures: dict[str, Any] = {"step": self.context.step, "deferrals": state.get("self_check_deferrals", 0)}
-        faults, unshown = [], "no step had an image" if not masks else None
+        faults: list[str] = []
+        unshown: str | None = "no step had an image"
+        if "groups/rounds" in metrics:
+            unshown = "dynamic sampling kept no group with an image: check that the rewards can differ within a group"
         if masks:
             sums = {name: sum(part[name] for part in parts) for name in parts[0]}
             figures |= masks[0] | {
@@ -132,7 +135,10 @@ class SelfCheck:
         if unshown and not faults:
             if figures["deferrals"] < MOST_DEFERRALS:
                 state["self_check_deferrals"] = figures["deferrals"] + 1
-                log.info("The self-check waits for another batch: %s.", unshown)
+                if self.context.step < self.context.total_steps:
+                    log.info("The self-check waits for another batch: %s.", unshown)
+                else:
+                    log.warning("The run ends before PAPO's self-check could pass: %s.", unshown)
                 return
             faults = [f"in {MOST_DEFERRALS + 1} steps, {unshown}"]
         faults = list(dict.fromkeys(faults))
