@@ -1,0 +1,93 @@
+"""The oracle: plain transformers, one unpadded row at a time, with all logits and ordinary autograd."""
+
+import copy
+import shutil
+from dataclasses import replace
+
+import peft
+import torch
+import transformers
+
+from swiftrl.groups import Response
+
+LOGIT_CHANGES = {"gemma2": {"final_logit_softcapping": 1.5, "sliding_window": 4}, "granite": {"logits_scaling": 3.0}}
+
+
+def model_folder(tiny, family):
+    """As `tiny`, and also two families that change their logits after the output layer."""
+    if family not in LOGIT_CHANGES:
+        return tiny(family)
+    folder = f"{tiny('llama')}-{family}"
+    shutil.copytree(tiny("llama"), folder, dirs_exist_ok=True)
+    llama = transformers.AutoConfig.from_pretrained(tiny("llama"))
+    names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"]
+    names += ["num_key_value_heads", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id"]
+    shape = {name: getattr(llama, name) for name in names}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **shape, **LOGIT_CHANGES[family])
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    pictured = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    auto = transformers.AutoModelForImageTextToText if pictured else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder).eval()
+
+
+def twin_of(context):
+    """A plain model with the policy's present weights, and the same ones trainable."""
+    policy = context.models.policy
+    model = load(policy.source.base)
+    if policy.adapter is not None:
+        peft.get_peft_model(model, copy.deepcopy(policy.adapter.peft_config["default"]))
+    own = dict(policy.backbone.model.named_parameters())
+    for name, weight in model.named_parameters():
+        weight.data, weight.requires_grad = own[name].detach().clone(), own[name].requires_grad
+    return model.eval()
+
+
+def row_inputs(prompt, ids):
+    inputs = {**prompt.inputs, "input_ids": torch.cat([prompt.ids, ids])[None]}
+    for name in [name for name in inputs if name.endswith("token_type_ids")]:
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(ids)))
+    return inputs
+
+
+def distributions(model, prompt, ids, temperature=1.0, banned=()):
+    """[response tokens, vocabulary]: the log-probs that each token was drawn from."""
+    logits = model(**row_inputs(prompt, ids)).logits[0, len(prompt) - 1 : -1] / temperature
+    return logits.index_fill(1, torch.tensor(banned, dtype=torch.int64), -torch.inf).log_softmax(-1)
+
+
+def logprobs(model, groups, temperature=1.0, banned=()):
+    """One tensor a response."""
+    return [
+        distributions(model, group.prompt, response.ids, temperature, banned).gather(1, response.ids[:, None])[:, 0]
+        for group in groups
+        for response in group.responses
+    ]
+
+
+def gradients(model, loss):
+    named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return dict(zip(named, torch.autograd.grad(loss, list(named.values()), materialize_grads=True), strict=True))
+
+
+def descend(model, loss, lr=0.1):
+    """One step of SGD, in place. Returns the new trainable weights and the gradient's norm."""
+    found = gradients(model, loss)
+    for name, gradient in found.items():
+        model.get_parameter(name).data -= lr * gradient
+    norm = torch.cat([gradient.flatten() for gradient in found.values()]).double().norm()
+    return {name: model.get_parameter(name).detach().clone() for name in found}, float(norm)
+
+
+def advantages(groups):
+    """One a response: (r - mean) / (std + 1e-6) within its group."""
+    rewards = torch.tensor([[response.reward for response in group.responses] for group in groups], dtype=torch.float64)
+    return ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)).flatten().float()
+
+
+def responding(group, *responses):
+    return replace(group, responses=tuple(Response(torch.tensor(ids)) for ids in responses))
