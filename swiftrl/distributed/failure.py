@@ -6,6 +6,7 @@ store, which still answers while a collective is stuck.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -69,20 +70,27 @@ def if_another_fails(act: Callable[[], None]) -> Iterator[None]:
 
 
 def _store() -> Store | None:
-    """A connection of our own. torch's launcher hosts the store from the start; otherwise rank 0 does, once joined."""
+    """torch's launcher hosts the store from the start; otherwise rank 0 does, once joined."""
     import torch.distributed as dist
 
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" and not dist.is_initialized():
         return None
+    return _connection()
+
+
+@functools.cache
+def _connection() -> Store:
+    """Kept, because connecting to a store that has gone takes the whole time-out to fail."""
+    import torch.distributed as dist
+
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=10))
     return dist.PrefixStore(f"swiftrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
 def _watch(done: threading.Event) -> None:
-    store = None
     with suppress(RuntimeError):  # The store has gone with its host, which the next collective will notice.
         while not done.wait(0.5):
-            store = store or _store()
+            store = _store()
             if store is not None and store.check(["exit code"]):
                 code = int(store.get("exit code"))
                 time.sleep(_GRACE_SECONDS)

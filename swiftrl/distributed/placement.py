@@ -52,16 +52,21 @@ def standing_in(
                     if id(weight) not in copies:
                         copies[id(weight)] = nn.Parameter(whole(weight), requires_grad=weight.requires_grad)
                     weights[name] = copies[id(weight)]
-            _swap(module, "_parameters", weights, undo)
+            undo.callback(vars(module).update, _parameters=module._parameters)
+            vars(module).update(_parameters=weights)
             for table in _HOOK_TABLES:
-                kept = getattr(module, table).copy()
-                for key in [key for key in kept if key in hooks]:
-                    del kept[key]
-                _swap(module, table, kept, undo)
+                undo.enter_context(_lifted(getattr(module, table), hooks))
         yield
 
 
-def _swap(module: nn.Module, name: str, value: Any, undo: ExitStack) -> None:
-    attributes = vars(module)
-    undo.callback(attributes.__setitem__, name, attributes[name])
-    attributes[name] = value
+@contextmanager
+def _lifted(table: dict[int, Any], hooks: Collection[int]) -> Iterator[None]:
+    """Hooks that are added meanwhile stay: transformers installs its own once, at the first call that needs them."""
+    order = list(table)
+    lifted = {key: table.pop(key) for key in order if key in hooks}
+    try:
+        yield
+    finally:
+        every = {**table, **lifted}
+        table.clear()
+        table.update({key: every[key] for key in order if key in every} | every)

@@ -188,7 +188,9 @@ def call_unevenly(launch, folder):
     for module in (harness.root, frozen):
         weight = module.layers[1][0].weight
         assert (weight.to_local() if launch == "fsdp2" else weight).numel() < 7 * 9
-    ids = ids_of(0, 0)
+    ids, calls = ids_of(0, 0), []
+    with harness.strategy.gathered(harness.root):
+        harness.root.head.register_forward_hook(lambda *_: calls.append(1))
     for update in range(3):
         with torch.no_grad():
             with harness.strategy.gathered(harness.root):
@@ -199,6 +201,7 @@ def call_unevenly(launch, folder):
             torch.testing.assert_close(inside[-1], harness.forward(ids).scores)
             torch.testing.assert_close(frozen_forward(ids).scores, original(ids).scores)
         harness.update(update)
+    assert calls, "a hook that was added while the weights were gathered is lost"
     return {name: weight.clone() for name, weight in harness.strategy.whole_weights(harness.root)}
 
 
