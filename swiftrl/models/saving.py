@@ -116,10 +116,11 @@ def _with_own_pad_token(tokenizer: Any, config: Any) -> Any:
         return tokenizer
     tokenizer = copy.deepcopy(tokenizer)
     special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-    # A byte-level vocabulary spells the byte 0xFF this way, and no UTF-8 text has that byte.
+    # The pad token's spelling gets matched in any text. No text has these: Ġ is a byte-level vocabulary's space.
     vocabulary = tokenizer.get_vocab()
     unused = [index for index in special if tokenizer.convert_ids_to_tokens(index) not in str(tokenizer.chat_template)]
-    candidates = [*unused, *special, vocabulary.get("<0xFF>"), vocabulary.get("ÿ")]
+    longest = max(vocabulary, key=lambda token: (token.startswith("Ġ"), len(token), token))
+    candidates = [*unused, *special, vocabulary.get("<0xFF>"), vocabulary[longest]]
     pad = next(i for i in candidates if i not in (None, tokenizer.eos_token_id) and i < config.vocab_size)
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
     return tokenizer

@@ -88,6 +88,8 @@ def test_pitfall_aa_where_pad_is_eos_the_score_is_read_at_the_closing_eos(tiny, 
     final, expected = trained(tmp_path, tiny("gpt2"), rows)
     original, saved = (hf.AutoTokenizer.from_pretrained(folder) for folder in (tiny("gpt2"), final))
     ids = original.encode("a<|endoftext|>b<|endoftext|>")
+    text = "".join(map(chr, range(32, 256))) + " hello world"
+    assert saved.encode(text) == original.encode(text)
     assert len(ids) == 4 and ids[1] == ids[3] == original.pad_token_id != saved.pad_token_id
 
     model = hf.AutoModelForSequenceClassification.from_pretrained(final)
