@@ -165,11 +165,12 @@ def _batches(settings: Settings, rows: int, steps: int, devices: int, micro_batc
         step += f"for each, {prompts * rollout.group_size:,} in all"
     updates = train.passes * math.ceil(prompts / per_update)
     short = f", the last of {_some(rows % prompts, 'prompt')}" if rows % prompts else ""
+    each = f"Each of {devices} devices" if devices > 1 else "The device"
     return [
         f"{step}.",
         f"It makes {_some(updates, 'update')} of {_some(per_update, 'prompt')}"
         + (f", in {train.passes} passes over the same responses." if train.passes > 1 else "."),
-        f"{f'Each of {devices} devices' if devices > 1 else 'The device'} takes up to {_some(math.ceil(per_update / devices), 'prompt')} an update, "
+        f"{each} takes up to {_some(math.ceil(per_update / devices), 'prompt')} an update, "
         f"in micro-batches of up to {micro_batch:,} tokens.",
         f"An epoch is {_some(per_epoch, 'step')}{short}. The run is {_some(steps, 'step')}, "
         f"which is {steps / per_epoch:.3g} epoch{'s' * (steps != per_epoch)}.",

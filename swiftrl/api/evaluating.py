@@ -61,6 +61,11 @@ def _weights(subject: Subject) -> tuple[Settings, Path | None]:
     if trained is None:
         if needs.reference and settings.trainer.ref_path in (None, settings.model.path):
             log.warning("The model is its own reference. Set trainer.ref_path to the model that it was trained from.")
+        saved = find_model(settings.model.path, "model.path", settings.model.trust_remote_code).reward
+        if saved and (pooling := getattr(settings.trainer, "pooling", saved["pooling"])) != saved["pooling"]:
+            log.warning(
+                "The model was trained with trainer.pooling=%s, and is read with %s.", saved["pooling"], pooling
+            )
         return settings, None
     if trained.final is None:
         return settings, trained.checkpoint

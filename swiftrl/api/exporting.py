@@ -1,5 +1,6 @@
 """From a run's final model or a checkpoint to one folder with whole, merged weights. Runs on the CPU."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +26,7 @@ from swiftrl.runs.tensor_files import read_tensors
 from swiftrl.trainers.registry import trainer_class
 
 
-def export(trained: Trained, out: Path, dtype: str | None = None) -> Path:
+def export(trained: Trained, out: Path, dtype: str | None = None) -> None:
     """`out` appears whole or not at all."""
     target = out.expanduser().resolve()
     try:
@@ -45,12 +46,14 @@ def export(trained: Trained, out: Path, dtype: str | None = None) -> Path:
             folder.mkdir()
             model.write(folder, processor)
             storage.write_text(folder / "README.md", model_card(trained, model))
+            # safetensors makes files that only their owner can read, and a server often runs as another user.
+            for file in folder.glob("*.safetensors"):
+                shutil.copymode(folder / "README.md", file)
             storage.sync_folder(folder)
         try:
             storage.publish(folder, target)
         except OSError as error:
             raise UserError(f"Cannot write to {out}: {error.strerror}. Give another OUT_DIR.") from None
-    return out
 
 
 def _merged_model(trained: Trained, dtype_name: str | None) -> tuple[SavedModel, Any]:
@@ -66,7 +69,8 @@ def _merged_model(trained: Trained, dtype_name: str | None) -> tuple[SavedModel,
         ).settings
     source = find_model(settings.model.path, "The run's model", settings.model.trust_remote_code)
     reward = source.reward if trained.final else trainer_class(settings.trainer.name).reward_format(settings)
-    loaded = load_trainable(source, settings.model, Replicated(settings, World(), torch.float32), reward and "score")
+    strategy = Replicated(settings, World(), torch.float32)
+    loaded = load_trainable(source, settings.model, strategy, "score" if reward else None)
     # Before anything is merged or copied in: bfloat16 has too few digits for a small update to a weight.
     if trained.final is None or loaded.adapter is not None:
         loaded.backbone.float()

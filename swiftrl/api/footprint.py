@@ -118,7 +118,7 @@ class _Job:
 
     def update(self, tokens: int) -> dict[str, float]:
         policy, text = self.census.policy, self.census.policy.text
-        scores = self.settings.trainer.data_kind != "ranked" or getattr(self.settings.trainer, "lm_coef", 0)
+        scores = self.settings.trainer.data_kind != "ranked" or getattr(self.settings.trainer, "lm_coef", 0) > 0
         logits = min(tokens * self.rows.response_share * text.vocabulary, CHUNK_LOGITS[self.hardware.kind])
         # A chunk's logits, their log-softmax and the last chunk's; and the output layer's gradient before it is added.
         logits = 12 * logits + (0 if policy.has_adapter else 4 * text.vocabulary * text.hidden)

@@ -1,5 +1,6 @@
 """What `swiftrl eval` has been asked to score. Imports no torch."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,15 +30,11 @@ def find_subject(arguments: Sequence[str | Path], overrides: Mapping[str, Any] |
     if not texts and not overrides:
         raise UserError("Name a run directory or a checkpoint, or give train's arguments. See swiftrl eval --help.")
     first = texts[0] if texts else "="
-    if first.startswith("-") or ("=" in first and not Path(first).expanduser().exists()):
+    if first.startswith("-") or ("=" in first and not os.path.exists(os.path.expanduser(first))):
         job, trained, home = compose(texts, overrides), None, Path("runs")
         if job.settings.output_dir and Path(job.settings.output_dir, "run.json").is_file():
             log.warning("This scores model.path. For the trained model: swiftrl eval %s", job.settings.output_dir)
     else:
-        if any(Path(first, name).expanduser().is_file() for name in ("config.json", "adapter_config.json")) and not (
-            Path(first).name == "final" and (Path(first).expanduser().parent / "run.json").is_file()
-        ):
-            raise UserError(f"{first} is a model, not a run. Score it with: swiftrl eval recipe=... model.path={first}")
         trained = find_trained(first)
         job, home = trained.job(texts[1:], overrides), trained.run
         own = trained.recipe()["model"]

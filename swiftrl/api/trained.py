@@ -53,7 +53,7 @@ class Trained:
         """The run's settings for use here and now. Paths in `arguments` start from the working directory, as always."""
         if any(argument.lstrip("+").startswith("recipe=") for argument in arguments) or "recipe" in (overrides or {}):
             raise UserError(f"{self.run} brings its own settings. Give a run or a recipe, not both.")
-        values = self.recipe() | {"output_dir": None, "requires": None}
+        values: dict[str, Any] = self.recipe() | {"output_dir": None, "requires": None}
         values["launch"] = {key: v for key, v in values.get("launch", {}).items() if key not in _MACHINE_KEYS}
         origin = self.record.get("working_directory", os.getcwd())
         if origin != os.getcwd():
@@ -70,7 +70,11 @@ class Trained:
 
 def find_trained(path: str | Path) -> Trained:
     path = Path(path).expanduser()
-    located = locate(path.parent if path.name == "final" and (path.parent / "run.json").is_file() else path)
+    if path.name == "final" and (path.parent / "run.json").is_file():
+        path = path.parent
+    elif any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
+        raise UserError(f"{path} is a model, not a run. Give its run directory, or score it with model.path={path}.")
+    located = locate(path)
     run, record, checkpoint = located.run, read_record(located.run), located.checkpoint
     if checkpoint is None and (run / "final").is_dir():
         step = record.get("final_step", 0)

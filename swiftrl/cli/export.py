@@ -1,6 +1,8 @@
 """`swiftrl export`."""
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from swiftrl.api.trained import find_trained
@@ -21,8 +23,9 @@ def run(arguments: list[str]) -> int:
     )
     options = parser.parse_args(arguments)
     trained = find_trained(options.source)
-    with hiding_secrets():
+    with hiding_secrets(), redirect_stdout(sys.stderr):
         from swiftrl.api.exporting import export
 
-        print(export(trained, options.out, options.dtype))
+        export(trained, options.out, options.dtype)
+    print(options.out)
     return 0

@@ -109,6 +109,7 @@ def test_the_card_holds_no_secret_and_export_needs_none(tmp_path, tiny, monkeypa
 def test_bfloat16_can_be_asked_for_and_an_empty_folder_is_filled(run, tmp_path):
     weights = load_file(exported(run, tmp_path, "--dtype", "bfloat16") / "model.safetensors")
     assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
 
 
 @pytest.mark.parametrize("out", [".", "mine.txt", "mine.txt/below"])
