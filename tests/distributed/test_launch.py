@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from torch.distributed import TCPStore
 
 from swiftrl.config.compose import compose
 from swiftrl.distributed import launch, outside
@@ -245,6 +246,16 @@ def test_a_workers_mistake_leaves_our_launcher_with_code_2(jobs, tmp_path):
         assert "mine" in job.output().splitlines()[-1]
 
 
+def test_a_wrong_setting_under_torchrun_is_shown_once():
+    store = TCPStore("127.0.0.1", 0, is_master=True)
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    ranks = start_and_wait(
+        2, command_line, ["optim.lrr=1"], rank_environment=lambda rank: job | {"RANK": rank, "LOCAL_RANK": rank}
+    )
+    assert [rank.code for rank in ranks] == [2, 2]
+    assert "".join(rank.output for rank in ranks).count("error:") == 1
+
+
 def crash_on_rank_one():
     with launch.reporting_failure():
         world = join(settings_of().launch)
@@ -284,7 +295,7 @@ def test_hardware_is_checked(monkeypatch, gpus, memory, overrides, refusal):
 
 def test_a_missing_deepspeed_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
-    with pytest.raises(UserError, match=r"swiftrl\[deepspeed\]"):
+    with pytest.raises(UserError, match=r"install .*\[deepspeed\]"):
         launch.check_hardware(settings_of("launch.strategy=zero2"))
 
 

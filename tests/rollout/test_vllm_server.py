@@ -165,7 +165,7 @@ def test_a_missing_extra_and_an_absent_server_are_named_together(monkeypatch):
         settings = vllm_settings(mode="server", url=stand_in.url, model={"processor": {"image_seq_len": 16}})
     with pytest.raises(UserError) as refusal:
         check_vllm(settings)
-    for words in ("swiftrl[vllm]", "cannot be reached", "vllm serve some/model", """'{"image_seq_len": 16}'"""):
+    for words in (".[vllm]", "cannot be reached", "vllm serve some/model", """'{"image_seq_len": 16}'"""):
         assert words in str(refusal.value)
 
 

@@ -38,7 +38,7 @@ def scalars(run, name):
 
 def test_a_missing_tracker_names_its_extra(job, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match=r"swiftrl\[wandb\]"):
+    with pytest.raises(UserError, match=r"install .*\[wandb\]"):
         check_trackers(job({"log.to": ["wandb"]}).settings)
 
 

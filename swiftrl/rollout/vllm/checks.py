@@ -32,7 +32,7 @@ def check_vllm(settings: Settings) -> None:
     if find_spec("vllm") is None:
         problems.append(
             "rollout.engine=vllm needs vLLM, which is not installed. "
-            "Run `pip install 'swiftrl[vllm]'`, or set rollout.engine=builtin."
+            "Run `pip install '.[vllm]'` in swiftrl's checkout, or set rollout.engine=builtin."
         )
     if settings.rollout.vllm.mode == "server":
         try:
