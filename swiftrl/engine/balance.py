@@ -17,7 +17,8 @@ def assign(costs: Sequence[int], ranks: int) -> list[int]:
 
 def even_out(held: Sequence[dict[int, int]]) -> dict[int, int]:
     """New ranks for the few items worth moving, given each rank's {item: cost}."""
-    held, moves = [dict(items) for items in held], {}
+    held = [dict(items) for items in held]
+    moves: dict[int, int] = {}
     while True:
         loads = [sum(items.values()) for items in held]
         heavy, light = loads.index(max(loads)), loads.index(min(loads))

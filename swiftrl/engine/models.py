@@ -57,7 +57,7 @@ class Models:
             self.reference_source = find_companion(settings, encoder, settings.trainer.ref_path, "trainer.ref_path")
         log.info("Forward: %s.", choose_family(source, settings.model.shared_prefix)[1])
         if source.adapter:
-            log.info("Continuing the adapter in %s, with its own rank and targets.", source.path)
+            log.info("Using the adapter in %s, with its own rank and targets.", source.path)
 
         torch.manual_seed(settings.seed)
         self.policy = load_trainable(source, settings.model, strategy, None if critic_source else needs.head)
@@ -103,7 +103,9 @@ class Models:
 
     def encode(self, groups: Sequence[Group]) -> list[Group]:
         """Collective. The groups with their image features, where the vision tower is frozen."""
-        return with_features(groups, self.policy.backbone, self.strategy, self.budget)
+        return self.passes.within_memory(
+            lambda: with_features(groups, self.policy.backbone, self.strategy, self.budget)
+        )
 
     def free_reference(self) -> None:
         self.reference = None

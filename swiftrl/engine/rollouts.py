@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -24,19 +25,17 @@ class Rollouts:
     def __init__(self, settings: Settings, models: Models, stop: Stop, timer: Timer) -> None:
         self.settings, self.models, self.stop, self.timer = settings, models, stop, timer
         self._model_scores: dict[str, list[list[float]]] = {}
+        remote = settings.model.trust_remote_code
         self._reward_models = {
-            name: RewardModel(reward.model, models.strategy, models.budget, settings.model.trust_remote_code, f"rewards.{name}.model")
+            name: RewardModel(reward.model, models.strategy, models.budget, remote, f"rewards.{name}.model")
             for name, reward in settings.rewards.items()
             if reward.model
-        }  # fmt: skip
-        self.scorer = Scorer(
-            settings, {name: lambda _, name=name: self._model_scores[name] for name in self._reward_models}
-        )  # type: ignore[misc]
+        }
+        self.scorer = Scorer(settings, {name: partial(self._scores_of, name) for name in self._reward_models})
         self.engine = self._engine()
         rollout = settings.rollout
-        sampling = Sampling(
-            rollout.group_size, rollout.max_new_tokens, (), rollout.temperature, rollout.top_k, rollout.top_p, rollout.ignore_eos
-        )  # fmt: skip
+        drawing = rollout.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p", "ignore_eos"})
+        sampling = Sampling(samples=rollout.group_size, key=(), **drawing)
         replay = sampling.truncates and rollout.replay_mask is not False
         if replay and not self.engine.reports_support(sampling):
             if rollout.replay_mask is True:
@@ -87,6 +86,9 @@ class Rollouts:
                 scored = self.scorer.score(groups, step, total_steps)
         return scored
 
+    def _scores_of(self, name: str, groups: Sequence[Group]) -> list[list[float]]:
+        return self._model_scores[name]
+
     def _engine(self) -> RolloutEngine:
         models, strategy = self.models, self.models.strategy
         backbone, encoder = models.policy.backbone, models.encoder
@@ -103,4 +105,6 @@ class Rollouts:
             return lora.merged_weights(backbone.model, strategy.whole_weights(backbone.model))
 
         base = models.policy.source.base
-        return make_vllm_engine(self.settings, strategy.world, encoder, weights, stop_ids, base, strategy.dtype, self.stop.shielded)
+        return make_vllm_engine(
+            self.settings, strategy.world, encoder, weights, stop_ids, base, strategy.dtype, self.stop.shielded
+        )

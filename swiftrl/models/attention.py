@@ -103,7 +103,7 @@ class Bucketed:
         for members in _similar(segments):
             queries, prefix = max(len(s.own) for s in members), max(len(s.prefix) for s in members)
             for segment in members:
-                # Padding repeats the last token. After a segment's own tokens causality hides it; after a prefix, the bias.
+                # Padding repeats the last token. Causality hides it after the own tokens; the bias, after a prefix.
                 own = (segment.own.start + torch.arange(queries)).clamp(max=segment.own.stop - 1)
                 query_index.append(own)
                 key_index += [(segment.prefix.start + torch.arange(prefix)).clamp(max=segment.prefix.stop - 1), own]

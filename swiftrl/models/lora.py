@@ -85,7 +85,7 @@ def _checked(adapted: Any, origin: str) -> Any:
     return adapted
 
 
-def is_mergeable(layer: nn.Module) -> bool:
+def is_mergeable(layer: Any) -> bool:
     """Whether the layer is exactly `base + scale B A`, as plain LoRA on a linear layer is."""
     return type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values())
 

@@ -61,7 +61,7 @@ class ModelSource:
         )
 
     def fingerprint(self) -> str:
-        """Changes when the weights do. The hub's cache names a file by its commit; a folder's are told by size and time."""
+        """Changes when the weights do: it covers each file's real path, size and time."""
         digest = hashlib.sha256()
         for path, marker in {
             self.base: "config.json",

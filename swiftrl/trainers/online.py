@@ -59,7 +59,7 @@ class OnlineTrainer(Trainer[S]):
         return scored.groups
 
     def numbered(self, groups: Sequence[Group], start: int = 0) -> tuple[list[Group], int]:
-        """Collective. Close the gaps that dropped groups leave among the positions; also count the groups of all ranks."""
+        """Collective. Close the gaps that dropped groups leave in the positions, and count all ranks' groups."""
         positions = sorted(p for rank in self.context.world.gather([group.position for group in groups]) for p in rank)
         return [replace(group, position=start + positions.index(group.position)) for group in groups], len(positions)
 
@@ -81,8 +81,8 @@ class OnlineTrainer(Trainer[S]):
         gap = metrics.get("rollout/logprob_gap", 0.0)
         if gap > LARGE_GAP and not self._gap_is_large:
             log.warning(
-                "rollout/logprob_gap is %.3g: the sampler and the trainer disagree about the same tokens, so the updates "
-                "are off-policy. Check that both have the same model, dtype and processor settings, or set "
+                "rollout/logprob_gap is %.3g: the sampler and the trainer disagree about the same tokens, so the "
+                "updates are off-policy. Check that both have the same model, dtype and processor settings, or set "
                 "rollout.engine=builtin.",
                 gap,
             )
