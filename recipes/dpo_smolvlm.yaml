@@ -8,11 +8,12 @@ model:
   lora: {r: 16, alpha: 32}
 trainer:
   name: dpo
+  beta: 0.5
 optim:
   lr: 2.0e-4
+  schedule: linear
 train:
-  steps: 60
+  steps: 24
   prompts_per_step: 8
-  eval_every: 30
 eval:
-  max_rows: 64
+  max_rows: 96

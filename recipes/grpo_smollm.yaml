@@ -13,7 +13,7 @@ trainer:
   name: grpo
 rollout:
   group_size: 4
-  max_new_tokens: 96
+  max_new_tokens: 48
 rewards:
   accuracy:
     args: {bare: true}

@@ -9,18 +9,23 @@ model:
 trainer:
   name: grpo
 rollout:
-  group_size: 8
+  # A large group keeps rare right answers in sight, and costs little: equal responses share one pass.
+  group_size: 16
   max_new_tokens: 8
 rewards:
   accuracy:
     args: {bare: true}
+  overlong:
+    weight: 0.2
+    args: {buffer: 4}
 optim:
   lr: 2.0e-4
+  # With the usual momentum, the first steps' push towards a bare number carries on until one number is left.
+  betas: [0.5, 0.99]
 train:
-  steps: 60
-  prompts_per_step: 4
-  eval_every: 30
+  steps: 32
+  prompts_per_step: 6
 eval:
   samples: 4
   temperature: 1.0
-  max_rows: 32
+  max_rows: 48

@@ -7,8 +7,6 @@ trainer:
   name: ppo
   kl_coef: 0.01
   critic:
-    lr: 1.0e-3
-rollout:
-  group_size: 4
+    lr: 5.0e-4
 train:
-  prompts_per_step: 8
+  steps: 16

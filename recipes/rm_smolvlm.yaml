@@ -5,3 +5,10 @@ defaults:
 
 trainer:
   name: rm
+optim:
+  lr: 1.0e-3
+  warmup_steps: 4
+train:
+  steps: 48
+eval:
+  max_rows: 48
