@@ -11,6 +11,7 @@ from importlib.metadata import version
 
 from swiftrl.config.references import redact
 from swiftrl.config.schema import did_you_mean
+from swiftrl.distributed.failure import reporting_failure
 from swiftrl.messages import UserError, log
 
 COMMANDS = {
@@ -46,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
-        return _dispatch(arguments)
+        with reporting_failure():
+            return _dispatch(arguments)
     except UserError as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
         return 2

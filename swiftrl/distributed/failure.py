@@ -27,21 +27,23 @@ _GRACE_SECONDS = 1.0
 """For a rank to unwind by itself after another has failed."""
 _PARTING_SECONDS = 15.0
 """How long a rank that is leaving waits for the others."""
+_WATCHER = "failure watch"
 
 _last_acts: list[Callable[[], None]] = []
 
 
 @contextmanager
 def reporting_failure() -> Iterator[None]:
-    """Surrounds a worker's job. A lone process's exceptions pass through."""
-    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    """Surrounds a worker's job, and may be nested. A lone process's exceptions pass through."""
+    watched = any(thread.name == _WATCHER for thread in threading.enumerate())
+    if watched or "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
 
     import torch.distributed  # noqa: F401  (not for the first time in the thread)
 
     done = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(done,), name="failure watch", daemon=True)
+    watcher = threading.Thread(target=_watch, args=(done,), name=_WATCHER, daemon=True)
     watcher.start()
     try:
         yield

@@ -42,6 +42,12 @@ LORA = ("model.lora.r=4",)
 ADAMW = ("optim.name=adamw", "optim.lr=1e-3", "optim.schedule=linear")
 
 
+def spread(cases, default):
+    """All of the cases, of which those in `default` are not slow."""
+    assert set(default) <= set(cases)
+    return [pytest.param(*case, marks=() if case in default else pytest.mark.slow) for case in cases]
+
+
 def write_files(folder):
     """Eight rows; the even ones have an image, each of another size."""
     layouts = {"prompts": [], "pairs": [], "ranked": []}

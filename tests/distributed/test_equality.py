@@ -7,15 +7,9 @@ import torch
 import transformers
 from peft import PeftModel
 
-from tests.distributed.jobs import LORA, METHODS, assert_equal
+from tests.distributed.jobs import LORA, METHODS, assert_equal, spread
 
 STRATEGIES = ("ddp", "zero1", "zero2", "zero3", "fsdp2")
-
-
-def spread(cases, default):
-    """All of the cases, of which those in `default` are not slow."""
-    assert set(default) <= set(cases)
-    return [pytest.param(*case, marks=() if case in default else pytest.mark.slow) for case in cases]
 
 
 def compare(jobs, method, strategy, *overrides, **options):

@@ -10,9 +10,8 @@ import transformers
 
 from swiftrl.engine.callbacks import Callback, register_callback
 from swiftrl.runs import tensor_files
-from tests.distributed.jobs import ADAMW, LORA, METHODS, assert_equal, assert_identical, command_line
+from tests.distributed.jobs import ADAMW, LORA, METHODS, assert_equal, assert_identical, command_line, spread
 from tests.distributed.processes import on_ranks, start_and_wait
-from tests.distributed.test_equality import spread
 
 FOUR_STEPS = (*ADAMW, "train.steps=4", "train.save_every=2", "data.shuffle=true")
 
