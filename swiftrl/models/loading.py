@@ -16,8 +16,9 @@ from swiftrl.models import lora
 from swiftrl.models.attention import IMPLEMENTATION
 from swiftrl.models.backbone import Backbone
 from swiftrl.models.compat import enable_activation_checkpointing
-from swiftrl.models.families import Family, find_family
+from swiftrl.models.families import Family, QwenVl, find_family
 from swiftrl.models.sources import REWARD_HEAD, ModelSource, find_file
+from swiftrl.models.windows import join_windows
 
 HeadKind = Literal["score", "value"]
 _NOISE = re.compile(r"dropout|pdrop|drop_prob|drop_path|layerdrop|jitter")
@@ -121,6 +122,8 @@ def _backbone(
     family, _ = choose_family(source, settings.shared_prefix)
     if family is not None:
         model.set_attn_implementation({"text_config": IMPLEMENTATION} if source.takes_images else IMPLEMENTATION)
+    if isinstance(family, QwenVl) and strategy.world.device.type == "cuda" and strategy.dtype != torch.float32:
+        join_windows(model.config.vision_config, strategy.world.device, strategy.dtype)
     weight = None if head is None else _head_weight(model, source, head, strategy)
     return Backbone(model, family, strategy.world.device, strategy.dtype, weight)
 

@@ -1,0 +1,63 @@
+"""A Qwen vision tower's attention in one FlashAttention call a layer.
+
+Under SDPA transformers makes a call for each window, about 80 for a large image, and waits for the GPU in every layer.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from swiftrl.messages import log
+
+# transformers hands over the windows' bounds only to an implementation with "flash" in its name.
+IMPLEMENTATION = "swiftrl_flash_windows"
+
+
+def attend_within(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, most: int, scale: float | None) -> Tensor:
+    """[patches, heads, head size]. A patch attends to all that lie between the same two `bounds`, `most` at most."""
+    from torch.nn.attention import varlen
+
+    states = (part.to(value.dtype).contiguous() for part in (query, key, value))
+    # A reach that hides nothing keeps torch from choosing cuDNN, which builds a plan for each new image size.
+    output: Any = varlen.varlen_attn(*states, bounds, bounds, most, most, scale=scale, window_size=(most, most))
+    return output
+
+
+def _attention(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    bounds, most = kwargs["cu_seq_lens_q"], int(kwargs["max_length_q"])
+    return attend_within(query, key, value, bounds, most, kwargs.get("scaling"))[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+@cache
+@torch.enable_grad()
+def kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether this device has the kernel, and its output and gradients are SDPA's."""
+    window = torch.arange(3).repeat_interleave(torch.tensor([64, 200, 4])).to(device)
+    bounds = torch.tensor([0, 64, 264, 268], dtype=torch.int32, device=device)
+    drawn = torch.randn(4, len(window), 2, head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    weights, states = drawn[0], [part.clone().requires_grad_() for part in drawn[1:]]
+    query, key, value = (part.transpose(0, 1) for part in states)
+    expected = scaled_dot_product_attention(query, key, value, window[:, None] == window).transpose(0, 1)
+    try:
+        found = attend_within(states[0], states[1], states[2], bounds, 200, None)
+        ours, theirs = ([output, *torch.autograd.grad(output, states, weights)] for output in (found, expected))
+        torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.05)
+    except (ImportError, TypeError, RuntimeError, AssertionError) as error:
+        log.warning("The vision tower cannot use variable-length attention (%s); using SDPA, which is slower.", error)
+        return False
+    return True
+
+
+def join_windows(vision_config: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Switch the tower that has this config over, where the kernel serves it."""
+    if kernel_agrees(device, dtype, vision_config.hidden_size // vision_config.num_heads):
+        # set_attn_implementation would look for the flash-attn package, because of the name.
+        vision_config._attn_implementation = IMPLEMENTATION
