@@ -57,6 +57,8 @@ class Loop:
                 metrics, groups = self.stepper.step(step)
                 state = self._state()
                 self._record(metrics, groups)
+                # Their pixels run to gigabytes, and would stay through all of the next step.
+                del groups
                 self._evaluate_if_due()
                 if context.world.any(self._save_is_due()):
                     self._save(state)

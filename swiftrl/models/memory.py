@@ -56,8 +56,9 @@ def patches_per_token(config: Any) -> int:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        # Reserved less allocated would also count vLLM's private pools, which no tensor of ours can use.
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
     return psutil.virtual_memory().available
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -30,6 +31,8 @@ class Papo(Grpo[PapoSettings]):
         super().__init__(context)
         self.perception = self.settings.perception
         self.check = SelfCheck(self.perception, context)
+        # An evaluation spells out millions of tokens.
+        self._spelling = cache(lambda token: context.encoder.tokenizer.decode([token]))
         if self.perception.masked_entropy_coef and not self.perception.masked_grad:
             log.info("masked_entropy_coef is in the logged loss but moves no weight, since masked_grad is false.")
 
@@ -122,7 +125,7 @@ class Papo(Grpo[PapoSettings]):
         sample = super().sample(group, response)
         if group.masked_prompt is None:
             return sample
-        tokens = [self.context.encoder.tokenizer.decode([token]) for token in sample.response_ids]
+        tokens = [self._spelling(token) for token in sample.response_ids]
         return replace(sample, tokens=tokens, perception_kl=self.notes[response].tolist())
 
     def samples(self, group: Group) -> SampleGroup:

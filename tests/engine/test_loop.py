@@ -1,12 +1,15 @@
+import gc
 import logging
 import math
 import re
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
+from swiftrl.engine.step import Stepper
 from tests.training import (
     LORA,
     assert_identical,
@@ -38,6 +41,22 @@ def test_an_epoch_uses_each_row_once_and_its_last_step_is_short(tiny, tmp_path):
     assert list(map(len, steps)) == [4, 2, 4, 2]
     assert sorted(steps[0] + steps[1]) == sorted(steps[2] + steps[3]) == list(range(6))
     assert steps[:2] != steps[2:]
+
+
+def test_a_steps_pixels_are_freed_before_the_next_step(tiny, tmp_path, monkeypatch):
+    step, pixels, held = Stepper.step, [], []
+
+    def watched(self, number):
+        gc.collect()
+        held.append(sum(tensor() is not None for tensor in pixels))
+        metrics, groups = step(self, number)
+        pixels.extend(weakref.ref(p.inputs["pixel_values"]) for g in groups for p in (g.prompt, g.masked_prompt))
+        return metrics, groups
+
+    monkeypatch.setattr(Stepper, "step", watched)
+    data = write_rows(tmp_path, prompt_rows(2, [1]))
+    train(tmp_path / "run", overrides("papo", tiny("qwen2_5_vl"), data, SMALL | {"train.steps": 2}))
+    assert (len(pixels), held) == (8, [0, 0])
 
 
 def test_a_run_repeats_with_or_without_evaluation_and_its_seed_matters(tiny, tmp_path):
