@@ -40,7 +40,9 @@ def measure(side: str, work: Work, data: Path, **options: int) -> dict[str, Any]
     """In a new process, so that its peak memory is its own."""
     with tempfile.TemporaryDirectory() as folder:
         task = {"side": side, "work": asdict(work), "data": str(data), "folder": folder, "options": options}
-        environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if work.device == "cpu" else {})
+        # One GPU on both sides: transformers' Trainer would spread a larger batch over all that it sees.
+        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "" if work.device == "cpu" else first}
         command = [sys.executable, __file__, "--worker", json.dumps(task)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode:
@@ -74,8 +76,9 @@ def compare(work: Work, options: argparse.Namespace, rate: float) -> None:
     ours = measure("swiftrl", work, options.data, steps=options.steps)
     print(describe("swiftrl", ours))
     print("    by phase: " + ", ".join(f"{name} {seconds:.2f}" for name, seconds in ours["phases"].items()))
-    share = ours["flops"] / median(ours["seconds"]) / rate
-    print(f"    {ours['flops'] / 1e9:.0f} GFLOP of matrix products a step, at {share:.0%} of the machine's rate")
+    if ours["flops"]:
+        share = ours["flops"] / median(ours["seconds"]) / rate
+        print(f"    {ours['flops'] / 1e9:.0f} GFLOP of matrix products a step, at {share:.0%} of the machine's rate")
     print("    peak GiB after each step: " + " ".join(f"{peak:.2f}" for peak in ours["peaks_gb"]), flush=True)
     trials = []
     for size in (

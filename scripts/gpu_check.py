@@ -139,6 +139,9 @@ def main(arguments: list[str]) -> int:
     if not small and not torch.cuda.is_available():
         parser.error("there is no GPU here; --small runs on a CPU")
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        # By default float32 convolutions may round to TF32, whose error is as large as the tolerance.
+        torch.backends.cudnn.conv.fp32_precision = "ieee"
     attention = "variable-length" if variable_length_works(device, torch.bfloat16) else "SDPA"
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print(f"{hardware}, torch {torch.__version__}, {attention} attention")

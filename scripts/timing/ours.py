@@ -1,6 +1,7 @@
 """swiftrl's side of the benchmark."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,9 @@ def time_ours(work: Work, data: Path, folder: Path, steps: int) -> dict[str, Any
     settings = settings_for(work, data, folder)
     with assemble(settings, join(settings.launch), train=True) as (context, trainer):
         stepper = Stepper(context, trainer)
-        # The warm-up step is also the one whose matrix products are counted.
-        with FlopCounterMode(display=False) as counter:
+        # The warm-up step is also the one whose matrix products are counted. vLLM's CUDA graphs hide theirs.
+        counter = FlopCounterMode(display=False)
+        with counter if work.engine == "builtin" else nullcontext():
             stepper.step(1)
         metrics = [stepper.step(step)[0] for step in range(2, steps + 2)]
     phases = [name for name in metrics[0] if name.startswith("time/") and name != "time/step"]
