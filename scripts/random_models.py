@@ -1,6 +1,6 @@
 """Small random models of real families, each with its real processor class. Nothing is downloaded.
 
-python scripts/random_models.py qwen2_5_vl /tmp/tiny-qwen
+python scripts/random_models.py qwen2_5_vl tiny-qwen
 """
 
 import argparse

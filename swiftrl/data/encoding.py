@@ -29,8 +29,6 @@ class Encoder:
     """A model's processor with a run's template and pixel limits. Any thread may call it."""
 
     def __init__(self, model: ModelSettings, data: DataSettings) -> None:
-        if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
-            raise UserError(f"data.min_pixels ({data.min_pixels}) is above data.max_pixels ({data.max_pixels}).")
         self.processor = processing.load_processor(model)
         self.tokenizer = processing.tokenizer_of(self.processor)
         self.takes_images = processing.takes_images(self.processor)

@@ -41,8 +41,6 @@ def check_rewards(rewards: Mapping[str, RewardSettings]) -> None:
         if name == "mean":
             raise UserError("rewards.mean: reward/mean is the metric for the total. Give this reward another name.")
         if reward.model is not None:
-            if reward.fn is not None:
-                raise UserError(f"rewards.{name} has both fn and model. Keep one, or make them two rewards.")
             continue
         target = reward.fn or name
         if target in BUILT_IN:

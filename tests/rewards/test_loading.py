@@ -19,7 +19,6 @@ from swiftrl.rewards.loading import check_rewards, digests
         ("judge", {"args": {"model": "m", "rubric": "r"}}, "needs rewards.judge.args.url"),
         ("mine", {"fn": "absent.py:score"}, '"absent.py" not found'),
         ("mine", {"fn": "mine.py"}, "names no function"),
-        ("mine", {"fn": "accuracy", "model": "rm"}, "both fn and model"),
         ("mean", {"fn": "accuracy"}, "another name"),
     ],
 )
