@@ -59,7 +59,7 @@ def _trainer(work: Work, examples: list[dict[str, Any]], folder: Path, steps: in
         "model_init_kwargs": {"dtype": work.dtype if work.lora else "float32"},
         "bf16": work.dtype == "bfloat16",
         "use_cpu": work.device == "cpu",
-        "gradient_checkpointing": work.device != "cpu",
+        "activation_checkpointing": work.device != "cpu",
         "disable_dropout": True,
         "learning_rate": 1e-6,
         "save_strategy": "no",
