@@ -23,7 +23,7 @@ lint: .venv/.installed-dev
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "swiftrl needs Python 3.11 or newer: make PYTHON=python3.11")'
-	if command -v uv >/dev/null; then uv venv --python $(PYTHON) .venv; else $(PYTHON) -m venv .venv; fi
+	if command -v uv >/dev/null; then uv venv --seed --python $(PYTHON) .venv; else $(PYTHON) -m venv .venv; fi
 
 # uv is several times faster than pip, which is the fallback where uv cannot be had.
 define install
