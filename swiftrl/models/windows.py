@@ -21,9 +21,9 @@ def attend_within(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, mos
     """[patches, heads, head size]. A patch attends to all that lie between the same two `bounds`, `most` at most."""
     from torch.nn.attention import varlen
 
-    states = (part.to(value.dtype).contiguous() for part in (query, key, value))
+    q, k, v = (part.to(value.dtype).contiguous() for part in (query, key, value))
     # A reach that hides nothing keeps torch from choosing cuDNN, which builds a plan for each new image size.
-    output: Any = varlen.varlen_attn(*states, bounds, bounds, most, most, scale=scale, window_size=(most, most))
+    output: Any = varlen.varlen_attn(q, k, v, bounds, bounds, most, most, scale=scale, window_size=(most, most))
     return output
 
 
