@@ -12,6 +12,7 @@ from swiftrl.config.settings import Settings
 from swiftrl.models.batching import Budget
 from swiftrl.models.loading import compute_dtype, uses_checkpointing
 from swiftrl.models.logprobs import CHUNK_LOGITS
+from swiftrl.rollout.merged import decodes_by_columns
 from swiftrl.rollout.sampler import rows_that_fit
 
 RUNTIME = {"cpu": 0.7 * GB, "cuda": 1.5 * GB}
@@ -136,7 +137,9 @@ class _Job:
         policy, rollout = self.census.policy, self.settings.rollout
         samples = rollout.group_size if self.settings.trainer.data_kind == "prompts" else self.settings.eval.samples
         copy = policy.total * self.width if self.shards_weights else 0
-        if policy.shared_prefix and (policy.has_adapter or (self.width < 4 and self.strategy in ("ddp", "zero1"))):
+        cast = self.width < 4 and self.strategy in ("ddp", "zero1")
+        by_columns = decodes_by_columns(self.hardware.kind, rollout.max_new_tokens)
+        if policy.shared_prefix and (policy.has_adapter or cast or by_columns):
             copy += policy.decoder * self.width
         length = self.rows.prompt / (samples if policy.shared_prefix else 1) + rollout.max_new_tokens
         row, most = rows_that_fit(policy.text, self.dtype, length, free - copy, self.hardware.kind)

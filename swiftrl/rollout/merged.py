@@ -10,40 +10,44 @@ from torch.nn.functional import linear
 
 from swiftrl.models import lora
 
-
-def product(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return linear(states, weight, bias)
+_TOKENS_THAT_REPAY_A_COPY = 12
 
 
-class _Linear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+def decodes_by_columns(device_type: str, max_new_tokens: int) -> bool:
+    """A CPU multiplies a few rows about twice as fast by a weight that is stored column by column."""
+    return device_type == "cpu" and max_new_tokens >= _TOKENS_THAT_REPAY_A_COPY
+
+
+class DecodingLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, by_columns: bool) -> None:
         super().__init__()
-        self.weight = weight.detach().to(dtype)
+        weight = weight.detach().to(dtype)
+        self.weight = weight.T.contiguous().T if by_columns else weight
         self.bias = None if bias is None else bias.detach().to(dtype)
 
     def forward(self, states: Tensor) -> Tensor:
-        return product(states, self.weight, self.bias)
+        return linear(states, self.weight, self.bias)
 
 
-def _replacement(layer: Any, dtype: torch.dtype) -> _Linear | None:
+def _replacement(layer: Any, dtype: torch.dtype, by_columns: bool) -> DecodingLinear | None:
     if type(layer) is nn.Linear:
-        return _Linear(layer.weight, layer.bias, dtype)
+        return DecodingLinear(layer.weight, layer.bias, dtype, by_columns)
     if not lora.is_mergeable(layer) or lora.TRAINED not in layer.lora_A:
         return None
     base = layer.get_base_layer()
     with torch.autocast(base.weight.device.type, enabled=False):
         weight = lora.merge(layer, base.weight, layer.lora_A[lora.TRAINED].weight, layer.lora_B[lora.TRAINED].weight)
-    return _Linear(weight.T if layer.fan_in_fan_out else weight, base.bias, dtype)
+    return DecodingLinear(weight.T if layer.fan_in_fan_out else weight, base.bias, dtype, by_columns)
 
 
 @contextmanager
-def merged(decoder: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def merged(decoder: nn.Module, dtype: torch.dtype, by_columns: bool = False) -> Iterator[None]:
     """The layers are put back on the way out. No stored weight is written to."""
     swapped: list[tuple[nn.Module, str, nn.Module]] = []
 
     def swap(parent: nn.Module) -> None:
         for name, child in list(parent.named_children()):
-            if (replacement := _replacement(child, dtype)) is not None:
+            if (replacement := _replacement(child, dtype, by_columns)) is not None:
                 swapped.append((parent, name, child))
                 setattr(parent, name, replacement)
             elif not hasattr(child, "base_layer"):

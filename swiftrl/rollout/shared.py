@@ -14,7 +14,7 @@ from swiftrl.models.batching import Budget, micro_batches
 from swiftrl.models.packed import Packing, packed_states, run_decoder
 from swiftrl.rollout.cache import GroupCache, Prefill
 from swiftrl.rollout.drawing import Draft, Drawer
-from swiftrl.rollout.merged import product
+from swiftrl.rollout.merged import DecodingLinear, decodes_by_columns
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class SharedDecoder:
         self.cache = GroupCache(drawer.sampling.samples)
         self.slots: list[_Slot] = []
         layer = backbone.model.get_output_embeddings()
-        self.output_weight, self.output_bias = layer.weight.to(backbone.compute_dtype), layer.bias
+        self.by_columns = decodes_by_columns(backbone.compute_device.type, drawer.sampling.max_new_tokens)
+        self.output_layer = DecodingLinear(layer.weight, layer.bias, backbone.compute_dtype, self.by_columns)
 
     def decode(self, groups: Sequence[Group], drafts: Sequence[list[Draft]], capacity: int) -> None:
         """Fill each group's drafts, with at most `capacity` groups in the cache."""
@@ -79,5 +80,4 @@ class SharedDecoder:
         self.drawer.draw(self._logits(run_decoder(model, model.get_input_embeddings()(ids), axes, self.cache)), drafts)
 
     def _logits(self, states: Tensor) -> Tensor:
-        states = states.to(self.output_weight.dtype)
-        return self.backbone.distribution.logits(product(states, self.output_weight, self.output_bias).contiguous())
+        return self.backbone.distribution.logits(self.output_layer(states.to(self.backbone.compute_dtype)))
