@@ -32,7 +32,7 @@ def model_folder(tiny, family):
 def load(folder):
     pictured = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
     auto = transformers.AutoModelForImageTextToText if pictured else transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder).eval()
+    return auto.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def twin_of(context):
@@ -43,7 +43,7 @@ def twin_of(context):
         peft.get_peft_model(model, copy.deepcopy(policy.adapter.peft_config["default"]))
     own = dict(policy.backbone.model.named_parameters())
     for name, weight in model.named_parameters():
-        weight.data, weight.requires_grad = own[name].detach().clone(), own[name].requires_grad
+        weight.data, weight.requires_grad = own[name].detach().float().clone(), own[name].requires_grad
     return model.eval()
 
 

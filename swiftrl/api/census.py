@@ -9,6 +9,7 @@ from peft import PeftConfig, get_peft_model
 
 from swiftrl.config.settings import ModelSettings, Settings
 from swiftrl.data.encoding import Encoder
+from swiftrl.distributed.narrow import narrow_layers
 from swiftrl.engine.models import find_companion, find_policy
 from swiftrl.engine.protocol import Needs
 from swiftrl.models import lora
@@ -25,6 +26,8 @@ class Weights:
 
     total: int
     trained: int
+    narrow: int
+    """Frozen, and able to keep their checkpoint's 16 bits under float32 arithmetic."""
     decoder: int
     """In the language model's layers."""
     block: int
@@ -80,9 +83,13 @@ def _count(source: ModelSource, settings: ModelSettings | None) -> Weights:
         module.requires_grad_(False)
     seeing = {part for tower in towers for part in tower.modules()}
     blocks = {block: _size(block) for block in transformer_blocks(model)}
+    shared = choose_family(source, settings.shared_prefix if settings else "auto")[0] is not None
+    public = settings is None and source.is_classifier and not source.reward
+    narrow = narrow_layers([model.get_decoder(), *towers]) if shared and not public else []
     return Weights(
         total=_size(model),
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        narrow=sum(layer.weight.numel() for _, _, layer in narrow),
         decoder=sum(size for block, size in blocks.items() if block not in seeing),
         block=max(blocks.values(), default=0),
         outside_blocks=_size(model) - sum(blocks.values()),
@@ -91,7 +98,7 @@ def _count(source: ModelSource, settings: ModelSettings | None) -> Weights:
         patches_per_token=patches_per_token(source.config) if towers else 0,
         trains_vision=any(weight.requires_grad for tower in towers for weight in tower.parameters()),
         has_adapter=bool(lora.adapter_layers(model)),
-        shared_prefix=settings is not None and choose_family(source, settings.shared_prefix)[0] is not None,
+        shared_prefix=shared,
     )
 
 

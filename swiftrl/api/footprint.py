@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from swiftrl.api.census import Census
+from swiftrl.api.census import Census, Weights
 from swiftrl.api.hardware import GB, Hardware
 from swiftrl.api.preflight import uses_vllm
 from swiftrl.config.settings import Settings
 from swiftrl.models.batching import Budget
 from swiftrl.models.loading import compute_dtype, uses_checkpointing
 from swiftrl.models.logprobs import CHUNK_LOGITS
-from swiftrl.rollout.merged import decodes_by_columns
 from swiftrl.rollout.sampler import rows_that_fit
 
 RUNTIME = {"cpu": 0.7 * GB, "cuda": 1.5 * GB}
@@ -72,6 +71,7 @@ class _Job:
         self.models = [model for model in (census.policy, census.critic) if model]
         self.trained = sum(model.trained for model in self.models)
         self.shards_weights = self.strategy in ("zero3", "fsdp2")
+        self.narrows = self.strategy == "ddp" and self.width == 4
         self.offload = settings.launch.offload if hardware.kind == "cuda" else "none"
         # The share that a device holds of the weights, of the masters and moments, and of the gradients.
         self.of_weights = 0 if self.offload == "all" else 1 / hardware.devices if self.shards_weights else 1
@@ -81,18 +81,18 @@ class _Job:
 
     def held(self) -> dict[str, float]:
         """What stays from step to step."""
-        census, frozen = self.census, self.width * self.of_weights
+        census = self.census
         # ddp, zero1 and fsdp2 run on the float32 masters; zero2 and zero3 on a copy in the compute dtype.
         trained = self.of_weights * (self.width if self.strategy in ("zero2", "zero3") else 4)
-        weights = [model.trained * trained + (model.total - model.trained) * frozen for model in self.models]
+        weights = [model.trained * trained + self._frozen(model) for model in self.models]
         per_weight = 8 * (self.settings.optim.name == "adamw") + 4 * self.strategy.startswith("zero")
         vllm = self.settings.rollout.vllm
-        copies = 3 if hasattr(self.settings.trainer, "perception") else 2  # this step's, the next one's, the masked
+        copies = 2 if hasattr(self.settings.trainer, "perception") else 1  # the masked ones too
         return {
             "weights": weights[0],
             "critic": sum(weights[1:]),
-            "reference": census.reference.total * frozen if census.reference else 0,
-            "reward models": sum(model.total for model in census.rewards) * frozen,
+            "reference": self._frozen(census.reference) if census.reference else 0,
+            "reward models": sum(map(self._frozen, census.rewards)),
             "optimizer": self.trained * per_weight * self.of_state,
             "gradients": self._gradients() if self.strategy == "zero3" else 0,
             "vLLM": 0 if vllm.sleep else self._vllm(),
@@ -138,14 +138,16 @@ class _Job:
         samples = rollout.group_size if self.settings.trainer.data_kind == "prompts" else self.settings.eval.samples
         copy = policy.total * self.width if self.shards_weights else 0
         cast = self.width < 4 and self.strategy in ("ddp", "zero1")
-        by_columns = decodes_by_columns(self.hardware.kind, rollout.max_new_tokens)
-        if policy.shared_prefix and (policy.has_adapter or cast or by_columns):
+        if policy.shared_prefix and (policy.has_adapter or cast):
             copy += policy.decoder * self.width
         length = self.rows.prompt / (samples if policy.shared_prefix else 1) + rollout.max_new_tokens
         row, most = rows_that_fit(policy.text, self.dtype, length, free - copy, self.hardware.kind)
         rows = max(samples, min(self.prompts * samples, most if rollout.max_rows == "auto" else rollout.max_rows))
         prefill = min(tokens, self.prompts * self.rows.prompt) * policy.text.layer_bytes(self.dtype)
         return {"sampler": copy + rows * row + prefill}
+
+    def _frozen(self, model: Weights) -> float:
+        return self.of_weights * ((model.total - model.trained) * self.width - 2 * model.narrow * self.narrows)
 
     def _token_bytes(self, image_share: float) -> float:
         policy = self.census.policy

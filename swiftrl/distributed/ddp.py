@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from swiftrl.distributed.narrow import NarrowLinear
 from swiftrl.distributed.optimizer import MOMENTS, build_optimizer, clipping_factor, set_learning_rates
 from swiftrl.distributed.placement import place_buffers, place_weight
 from swiftrl.distributed.strategy import Strategy
@@ -22,6 +23,7 @@ class Replicated(Strategy):
     """`launch.strategy=ddp`. Forward and backward make no collective call, so no wrapper is needed."""
 
     survives_failed_backward = True
+    plain_weights = True
 
     def prepare(
         self, root: nn.Module, layers: Sequence[nn.Module], parameter_groups: Mapping[str, Sequence[str]]
@@ -36,16 +38,19 @@ class Replicated(Strategy):
         self._place(module.requires_grad_(False), layers)
         return module
 
+    def begin_update(self) -> None:
+        # Gradients that are made during a backward pass end up scattered among its activations, and the next
+        # micro-batch's then do not fit the gaps.
+        if self.plain_weights:
+            self._fill_gradients()
+
     def backward(self, loss: Tensor, last: bool) -> None:
         if loss.requires_grad:
             loss.backward()
 
     @torch.no_grad()
     def step(self, learning_rates: Mapping[str, float], veto: bool = False) -> float:
-        for weight in self.weights.values():
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        gradients = self._fill_gradients()
         norm = self._reduce(gradients)
         if math.isfinite(norm) and not veto:
             if (factor := clipping_factor(norm, self.settings.optim.max_grad_norm)) < 1:
@@ -94,11 +99,19 @@ class Replicated(Strategy):
                     **{moment: self._placed_like(weight, state[f"{moment}/{name}"]) for moment in MOMENTS},
                 }
 
+    def _fill_gradients(self) -> list[Tensor]:
+        for weight in self.weights.values():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
+
     def _place(self, module: nn.Module, layers: Sequence[nn.Module]) -> None:
         place_buffers(module, self.world.device)
+        narrow = {id(layer.weight) for layer in module.modules() if isinstance(layer, NarrowLinear)}
         for weight in module.parameters():
             if type(weight) is nn.Parameter:  # Not one that a subclass has sharded already.
-                place_weight(weight, self.world.device, torch.float32 if weight.requires_grad else self.dtype)
+                frozen = weight.dtype if id(weight) in narrow else self.dtype
+                place_weight(weight, self.world.device, torch.float32 if weight.requires_grad else frozen)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor.detach()

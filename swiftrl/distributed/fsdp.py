@@ -24,6 +24,7 @@ class FullySharded(Replicated):
     """`launch.strategy=fsdp2`. Shards are tensors to the optimizer, so stepping and saving are as under ddp."""
 
     survives_failed_backward = False
+    plain_weights = False
 
     def __init__(self, settings: Settings, world: World, dtype: torch.dtype) -> None:
         super().__init__(settings, world, dtype)

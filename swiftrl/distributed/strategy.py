@@ -23,6 +23,8 @@ class Strategy(ABC):
 
     survives_failed_backward: bool = False
     """Whether `discard_gradients` can undo a forward or backward that ran out of memory."""
+    plain_weights: bool = False
+    """Whether weights stay whole tensors, which any module may read, and a `NarrowLinear` keeps its dtype."""
 
     def __init__(self, settings: Settings, world: World, dtype: torch.dtype) -> None:
         self.settings = settings
@@ -47,6 +49,10 @@ class Strategy(ABC):
     @abstractmethod
     def prepare_frozen(self, module: nn.Module, layers: Sequence[nn.Module]) -> Callable[..., Any]:
         """Place a reference or reward model, sharded where the policy is, and return its forward."""
+
+    def begin_update(self) -> None:
+        """Called ahead of an update's first forward."""
+        return
 
     @abstractmethod
     def backward(self, loss: Tensor, last: bool) -> None:

@@ -51,6 +51,8 @@ class Feed:
         self.sampled_tokens = sampled_tokens
         self.cursor = 0
         """Rows drawn so far, over all epochs."""
+        self.reads_ahead = world.device.type != "cpu"
+        """It takes the cores that a GPU leaves idle. On a CPU it would only hold up the step, and take memory."""
         self._order: tuple[int, np.ndarray] | None = None
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="swiftrl-feed")
         self._ahead: tuple[list[int], Future[list[Group]]] | None = None

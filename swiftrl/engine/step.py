@@ -3,10 +3,12 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from transformers import get_scheduler
 
 from swiftrl.config.settings import OptimSettings
@@ -16,7 +18,8 @@ from swiftrl.engine.protocol import Trainer
 from swiftrl.engine.stats import Stats
 from swiftrl.groups import Group
 from swiftrl.messages import UserError, log
-from swiftrl.models.memory import peak_bytes
+from swiftrl.models.batching import MicroBatch
+from swiftrl.models.memory import is_out_of_memory, peak_bytes
 
 MOST_SKIPPED = 3
 
@@ -26,6 +29,19 @@ def schedule_factor(optim: OptimSettings, step: int, total_steps: int) -> float:
     name = "constant_with_warmup" if optim.schedule == "constant" else optim.schedule
     scheduler = get_scheduler(name, torch.optim.SGD([torch.zeros(1)], lr=1.0), optim.warmup_steps, total_steps)
     return float(scheduler.lr_lambdas[0](step - 1))
+
+
+@contextmanager
+def _room_for_optimizer() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "Out of memory for the gradients and the optimizer's state, which smaller micro-batches do not shrink. "
+            "Set model.lora.r=16, or spread them with launch.strategy=zero3; `swiftrl check` estimates each."
+        ) from error
 
 
 @dataclass
@@ -42,7 +58,7 @@ class Stepper:
         context.timer.seconds.clear()
         per_update = settings.train.prompts_per_update or settings.train.prompts_per_step
         groups = rebalance(trainer.collect(step), per_update, world)
-        if context.feed is not None and step < context.total_steps:
+        if context.feed is not None and context.feed.reads_ahead and step < context.total_steps:
             context.feed.read_ahead(settings.train.prompts_per_step)
         groups = trainer.annotate(groups)
         prompts, tokens = map(sum, zip(*world.gather((len(groups), sum(g.tokens for g in groups))), strict=True))
@@ -80,7 +96,8 @@ class Stepper:
                 totals.update(counts)
         passes, undo = context.models.passes, context.strategy.discard_gradients
         loss = sum(context.world.gather(passes.within_memory(lambda: self._accumulate(groups, totals), undo)))
-        norm = context.strategy.step(rates, veto=not math.isfinite(loss))
+        with _room_for_optimizer():
+            norm = context.strategy.step(rates, veto=not math.isfinite(loss))
         if math.isfinite(loss + norm):
             self.skipped_in_a_row = 0
             return loss, norm
@@ -103,14 +120,20 @@ class Stepper:
         copies = max((len(trainer.inputs([group])) for group in groups), default=1)
         batches = models.passes.plan(groups, trainer.splits_groups, copies, at_least=1)
         real_batches = sum(context.world.gather(sum(bool(batch.groups) for batch in batches)))
-        stats, total = Stats(), torch.zeros((), device=context.world.device)
-        for batch in batches:
+        stats = Stats()
+
+        # A function of its own, so that one micro-batch's graph is gone before the next one's is built.
+        def backpropagate(batch: MicroBatch) -> Tensor:
             output, value = models.passes.run(trainer.inputs(batch.groups), batch.filler, trainer.request)
             if batch.groups:
                 loss = trainer.loss(batch.groups, output, totals)
                 value = value + loss.value + models.router_coef * output.aux_loss.sum() / real_batches
                 stats.add({**loss.metrics, "router/aux_loss": output.aux_loss})
             context.strategy.backward(value, last=batch is batches[-1])
-            total += value.detach()
+            return value.detach()
+
+        with _room_for_optimizer():
+            context.strategy.begin_update()
+        total = sum(map(backpropagate, batches))
         context.stats.absorb(stats)
         return float(total)

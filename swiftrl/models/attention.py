@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from swiftrl.messages import log
+from swiftrl.models.probing import agrees
 
 IMPLEMENTATION = "swiftrl"
 # Padded query-key pairs that are cheaper to compute than one more attention call is to make.
@@ -117,6 +118,12 @@ class Bucketed:
         )
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if torch.is_grad_enabled() and len(self.key_index) > 2 * len(key):
+            # Each response gets a copy of its prompt's keys and values. Where those are the most, none is kept.
+            return checkpoint(self._attend, query, key, value, scale, use_reentrant=False, preserve_rng_state=False)
+        return self._attend(query, key, value, scale)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         queries = query.index_select(0, self.query_index).split([b.rows * b.queries for b in self.buckets])
         key_sizes = [b.rows * (b.prefix + b.queries) for b in self.buckets]
         keys, values = (states.index_select(0, self.key_index).split(key_sizes) for states in (key, value))
@@ -153,22 +160,17 @@ def _bias(prefixes: list[int], queries: int, device: torch.device, dtype: torch.
     return torch.zeros(hidden.shape, device=device, dtype=dtype).masked_fill(hidden, -torch.inf)
 
 
+def kernel_agrees(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this device has the kernel, and it agrees with SDPA where alignment matters."""
+    segments = [Segment(range(150)), Segment(range(150, 290), range(150)), Segment(range(290, 293), range(150))]
+    layouts: list[Layout] = [VariableLength(segments, device), Bucketed(segments, device, dtype)]
+    kernel, plain = (partial(layout.attend, 0, scale=None) for layout in layouts)
+    return agrees("The language model", kernel, plain, [(293, heads, 64) for heads in (4, 2, 2)], device, dtype)
+
+
 @cache
 def variable_length_works(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether this GPU and this torch have the kernel, and it agrees with SDPA where alignment matters."""
-    if device.type != "cuda" or dtype == torch.float32:
-        return False
-    segments = [Segment(range(150)), Segment(range(150, 290), range(150)), Segment(range(290, 293), range(150))]
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = (torch.randn(293, heads, 64, generator=generator).to(device, dtype) for heads in (4, 2, 2))
-    expected = Bucketed(segments, device, dtype).attend(0, query, key, value, None)
-    try:
-        output = VariableLength(segments, device).attend(0, query, key, value, None)
-        torch.testing.assert_close(output, expected, atol=0.05, rtol=0.05)
-    except (ImportError, TypeError, RuntimeError, AssertionError) as error:
-        log.warning("Variable-length attention is not usable here (%s); using SDPA, which is slower.", error)
-        return False
-    return True
+    return device.type == "cuda" and dtype != torch.float32 and kernel_agrees(device, dtype)
 
 
 def packed_layout(segments: Sequence[Segment], device: torch.device, dtype: torch.dtype) -> Layout:

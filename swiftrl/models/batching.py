@@ -8,8 +8,8 @@ import torch
 from swiftrl.groups import Group
 from swiftrl.models.memory import Shape, free_bytes
 
-# Past this a CPU's matrix products get no faster, so more tokens would only take more memory.
-CPU_TARGET = 640
+# Twice as many tokens would take twice the memory, and make a CPU's matrix products only a tenth faster.
+CPU_TARGET = 320
 _MOST = {"cpu": 4096, "cuda": 32768}
 _LEAST = 256
 
@@ -36,6 +36,10 @@ class Budget:
         """Where `room` tokens would fill the memory."""
         limit = min(1 << (max(_LEAST, int(0.6 * room)).bit_length() - 1), _MOST.get(device_type, _MOST["cpu"]))
         return cls(limit, min(limit, CPU_TARGET) if device_type == "cpu" else limit)
+
+    def without_gradient(self) -> "Budget":
+        """For a forward that keeps no activations, and so can take more groups at once."""
+        return Budget(self.limit, min(self.limit, 2 * self.target))
 
     def halve(self) -> None:
         self.limit = max(1, self.limit // 2)

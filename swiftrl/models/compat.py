@@ -1,8 +1,10 @@
-"""What differs between releases of transformers, and the one private attribute of peft that is relied on."""
+"""What differs between releases of transformers, and the private parts of peft that are relied on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+from torch import nn
 
 
 def enable_activation_checkpointing(model: Any) -> None:
@@ -10,6 +12,11 @@ def enable_activation_checkpointing(model: Any) -> None:
     enable({"use_reentrant": False})
     # Only the reentrant kind needs this hook, which would send gradients through a frozen vision tower.
     model.disable_input_require_grads()
+
+
+def use_lora_layer(config: Any, make: Callable[..., nn.Module | None]) -> None:
+    """peft documents this extension point, and calls it experimental."""
+    config._register_custom_module({nn.Linear: make})
 
 
 @contextmanager

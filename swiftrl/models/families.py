@@ -7,12 +7,19 @@ import torch
 from torch import Tensor
 
 from swiftrl.groups import ImageFeatures, Prompt
+from swiftrl.models.gated import GatedMlp
 
 
 class Family:
     """Text models: Llama, Qwen2 and Qwen3."""
 
     position_axes: tuple[int, ...] = ()
+
+    def tune(self, model: Any) -> None:
+        """Make a newly loaded model faster or smaller, without changing what it computes."""
+        if model.config.get_text_config().hidden_act == "silu":
+            for layer in model.get_decoder().layers:
+                layer.mlp = GatedMlp(layer.mlp)
 
     def positions(self, model: Any, prompt: Prompt) -> Tensor:
         """[*position_axes, prompt tokens]. A response goes on from the largest."""
@@ -28,6 +35,11 @@ class Family:
 
 
 class SmolVlm(Family):
+    def tune(self, model: Any) -> None:
+        super().tune(model)
+        # The patches come out transposed. Every residual sum would stay so, and every norm would have to copy it.
+        model.base_model.vision_model.embeddings.register_forward_hook(lambda _, __, patches: patches.contiguous())
+
     def encode_images(self, model: Any, prompts: Sequence[Prompt], device: torch.device) -> list[ImageFeatures]:
         # Tiles are [1, tiles, ...] a prompt, and are padded to a common size as the processor would pad a batch.
         tiles = {

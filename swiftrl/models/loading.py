@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from swiftrl.config.settings import ModelSettings
+from swiftrl.distributed.narrow import keep_narrow
 from swiftrl.distributed.strategy import Strategy
 from swiftrl.messages import UserError
 from swiftrl.models import lora
@@ -93,9 +94,9 @@ def load_trainable(
     model = load_pretrained(source)
     adapter = None
     if source.adapter:
-        adapter = lora.load_adapter(model, source)
+        adapter = lora.load_adapter(model, source, fused=strategy.plain_weights)
     elif settings.lora:
-        adapter = lora.new_adapter(model, settings.lora)
+        adapter = lora.new_adapter(model, settings.lora, fused=strategy.plain_weights)
     _without_dropout(model)
     for module in vision_modules(model) if settings.freeze_vision else ():
         module.requires_grad_(False)
@@ -112,8 +113,8 @@ def load_frozen(
 ) -> Backbone:
     model = load_pretrained(source)
     if source.adapter:
-        lora.load_adapter(model, source)
-    return _backbone(model, source, settings, strategy, head).requires_grad_(False).eval()
+        lora.load_adapter(model, source, fused=strategy.plain_weights)
+    return _backbone(model.requires_grad_(False), source, settings, strategy, head).requires_grad_(False).eval()
 
 
 def _backbone(
@@ -122,6 +123,9 @@ def _backbone(
     family, _ = choose_family(source, settings.shared_prefix)
     if family is not None:
         model.set_attn_implementation({"text_config": IMPLEMENTATION} if source.takes_images else IMPLEMENTATION)
+        family.tune(model)
+        if strategy.plain_weights and strategy.dtype == torch.float32:
+            keep_narrow([model.get_decoder(), *vision_modules(model)])
     if isinstance(family, QwenVl) and strategy.world.device.type == "cuda" and strategy.dtype != torch.float32:
         join_windows(model.config.vision_config, strategy.world.device, strategy.dtype)
     weight = None if head is None else _head_weight(model, source, head, strategy)

@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 
 from swiftrl.groups.sampling_mask import SamplingMask
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
 # Finite, because -inf would make the entropy NaN.
 BANNED_LOGIT = -1e9
 

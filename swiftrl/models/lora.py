@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, set_peft_model_state_dict
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -14,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from swiftrl.config.settings import LoraSettings
 from swiftrl.messages import UserError
+from swiftrl.models.compat import use_lora_layer
 from swiftrl.models.sources import ADAPTER_WEIGHTS, ModelSource, find_file
 
 TRAINED = "default"
@@ -22,11 +24,36 @@ PEFT_PREFIX = "base_model.model."
 SCORE_KEY = PEFT_PREFIX + "score.weight"
 
 
+class FusedLinear(lora.Linear):
+    """Plain LoRA in which the product with B is added straight into the base layer's result.
+
+    peft's forward makes three more tensors of that size, and under autocast two copies of the input.
+    There is no dropout, which swiftrl turns off everywhere.
+    """
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs or self.disable_adapters or self.merged or not is_mergeable(self):
+            return super().forward(x, *args, **kwargs)
+        rows = x.reshape(-1, x.shape[-1])
+        result = self.base_layer(rows)
+        for name in self.active_adapters:
+            if name in self.lora_A:
+                up: Any = self.lora_B[name].weight
+                result.addmm_(self.lora_A[name](rows), up.T.to(result.dtype), alpha=self.scaling[name])
+        return result.unflatten(0, x.shape[:-1])
+
+
+def _fused_where_plain(target: nn.Module, name: str, config: LoraConfig, **options: Any) -> FusedLinear | None:
+    """None leaves the choice to peft, which has layers of its own for subclasses, such as quantised ones."""
+    plain = type(target) is nn.Linear and not config.fan_in_fan_out and options.get("parameter_name") is None
+    return FusedLinear(target, name, config=config, **options) if plain else None
+
+
 def adapter_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)]
 
 
-def new_adapter(model: Any, settings: LoraSettings) -> Any:
+def new_adapter(model: Any, settings: LoraSettings, fused: bool = False) -> Any:
     """Add a trainable adapter to `model`, in place, and return the PeftModel that knows how to save it."""
     decoder = model.get_decoder() if model.get_decoder() is not model else model.base_model
     prefix = next(name for name, module in model.named_modules() if module is decoder)
@@ -41,6 +68,8 @@ def new_adapter(model: Any, settings: LoraSettings) -> Any:
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         task_type="CAUSAL_LM" if model.can_generate() else None,
     )
+    if fused:
+        use_lora_layer(config, _fused_where_plain)
     names = [name for name, _ in model.named_modules()]
     for target in targets if isinstance(targets, list) else ():
         if not any(f".{name}".endswith(f".{target}") for name in names):
@@ -51,7 +80,7 @@ def new_adapter(model: Any, settings: LoraSettings) -> Any:
         raise UserError(f"model.lora.targets: {error}\nThe language model has {', '.join(leaves)}.") from error
 
 
-def load_adapter(model: Any, source: ModelSource, name: str = TRAINED, beside: Any = None) -> Any:
+def load_adapter(model: Any, source: ModelSource, name: str = TRAINED, beside: Any = None, fused: bool = False) -> Any:
     """Put the adapter of `source` on `model`, or `beside` the one in that PeftModel."""
     file = find_file(source.path, ADAPTER_WEIGHTS)
     config = PeftConfig.from_peft_type(**(source.adapter or {}))
@@ -66,6 +95,8 @@ def load_adapter(model: Any, source: ModelSource, name: str = TRAINED, beside: A
     if config.inference_mode:
         # It joins a model that is in train mode, and whose dropout has been turned off already.
         config.lora_dropout = 0.0
+    if fused:
+        use_lora_layer(config, _fused_where_plain)
     if beside is None:
         beside = get_peft_model(model, config, adapter_name=name)
     else:
@@ -87,13 +118,13 @@ def _checked(adapted: Any, origin: str) -> Any:
 
 def is_mergeable(layer: Any) -> bool:
     """Whether the layer is exactly `base + scale B A`, as plain LoRA on a linear layer is."""
-    return type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values())
+    return type(layer) in (lora.Linear, FusedLinear) and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
 def merge(layer: Any, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
     """A new tensor: the stored base weight never changes."""
     left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-    return weight.float().addmm(left.float(), right.float(), alpha=layer.scaling[TRAINED])
+    return weight.to(torch.float32, copy=True).addmm_(left.float(), right.float(), alpha=layer.scaling[TRAINED])
 
 
 def merged_weights(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -34,7 +34,7 @@ class Shape:
     def layer_bytes(self, dtype: torch.dtype) -> int:
         """What a token makes in one layer that the backward pass needs."""
         # Two norms keep a float32 input each; attention its queries, copied keys and values, and outputs; the gated
-        # MLP four wide tensors.
+        # MLP up to four wide tensors.
         return 2 * 4 * self.hidden + dtype.itemsize * (
             3 * self.hidden + 3 * self.query_width + 6 * self.key_width + 4 * self.intermediate
         )

@@ -1,7 +1,7 @@
 """Running a model over groups so that all ranks make the same calls, whatever each holds."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -81,7 +81,9 @@ class Passes:
     @torch.no_grad()
     def _infer(self, groups: Sequence[Group], request: Request) -> list[Output]:
         parts: list[list[Output]] = [[] for _ in groups]
-        for batch in self.plan(groups, split=not request.prompt_logprobs):
+        for batch in replace(self, budget=self.budget.without_gradient()).plan(
+            groups, split=not request.prompt_logprobs
+        ):
             self.between()
             output, _ = self.run(batch.groups, batch.filler, request)
             if batch.groups:

@@ -3,7 +3,7 @@
 Under SDPA transformers makes a call for each window, about 80 for a large image, and waits for the GPU in every layer.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from swiftrl.messages import log
+from swiftrl.models.probing import agrees
 
 # transformers hands over the windows' bounds only to an implementation with "flash" in its name.
 IMPLEMENTATION = "swiftrl_flash_windows"
@@ -37,23 +37,17 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 @cache
-@torch.enable_grad()
 def kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Whether this device has the kernel, and its output and gradients are SDPA's."""
     window = torch.arange(3).repeat_interleave(torch.tensor([64, 200, 4])).to(device)
     bounds = torch.tensor([0, 64, 264, 268], dtype=torch.int32, device=device)
-    drawn = torch.randn(4, len(window), 2, head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    weights, states = drawn[0], [part.clone().requires_grad_() for part in drawn[1:]]
-    query, key, value = (part.transpose(0, 1) for part in states)
-    expected = scaled_dot_product_attention(query, key, value, window[:, None] == window).transpose(0, 1)
-    try:
-        found = attend_within(states[0], states[1], states[2], bounds, 200, None)
-        ours, theirs = ([output, *torch.autograd.grad(output, states, weights)] for output in (found, expected))
-        torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.05)
-    except (ImportError, TypeError, RuntimeError, AssertionError) as error:
-        log.warning("The vision tower cannot use variable-length attention (%s); using SDPA, which is slower.", error)
-        return False
-    return True
+
+    def plain(*states: Tensor) -> Tensor:
+        query, key, value = (part.transpose(0, 1) for part in states)
+        return scaled_dot_product_attention(query, key, value, window[:, None] == window).transpose(0, 1)
+
+    kernel = partial(attend_within, bounds=bounds, most=200, scale=None)
+    return agrees("The vision tower", kernel, plain, 3 * [(len(window), 2, head_size)], device, dtype)
 
 
 def join_windows(vision_config: Any, device: torch.device, dtype: torch.dtype) -> None:

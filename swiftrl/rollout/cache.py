@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from swiftrl.models.attention import Layout
 from swiftrl.models.families import join_padded
 
-_GROWTH = 64
+# The room for a response grows by as much as it has, within these bounds.
+_LEAST_GROWTH, _MOST_GROWTH = 16, 64
 
 
 class Prefill:
@@ -70,10 +71,11 @@ class GroupCache:
         """Set up the next step. A row is (slot, sample, the number of its tokens that the cache holds)."""
         first = next(iter(self.layers.values()))
         device, self.length = first.own_keys.device, 1 + max(held for _, _, held in rows)
-        if self.length > first.own_keys.shape[3]:
+        if self.length > (room := first.own_keys.shape[3]):
+            growth = min(max(room, _LEAST_GROWTH), _MOST_GROWTH)
             for layer in self.layers.values():
                 layer.own_keys, layer.own_values = (
-                    pad(t, (0, 0, 0, _GROWTH)) for t in (layer.own_keys, layer.own_values)
+                    pad(t, (0, 0, 0, growth)) for t in (layer.own_keys, layer.own_values)
                 )
         self.slot, self.sample, self.held = torch.tensor(rows).to(device, non_blocking=True).unbind(1)
         prompt_lengths = torch.tensor(self.prompt_lengths).to(device, non_blocking=True)

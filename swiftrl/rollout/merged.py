@@ -8,46 +8,45 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from swiftrl.distributed.narrow import NarrowLinear
 from swiftrl.models import lora
 
-_TOKENS_THAT_REPAY_A_COPY = 12
-
-
-def decodes_by_columns(device_type: str, max_new_tokens: int) -> bool:
-    """A CPU multiplies a few rows about twice as fast by a weight that is stored column by column."""
-    return device_type == "cpu" and max_new_tokens >= _TOKENS_THAT_REPAY_A_COPY
+# Up to this many rows, a CPU's library is about twice as fast with the weight as the left factor.
+_FEW_ROWS = 48
 
 
 class DecodingLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, by_columns: bool) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
-        weight = weight.detach().to(dtype)
-        self.weight = weight.T.contiguous().T if by_columns else weight
+        self.weight = weight.detach().to(dtype)
         self.bias = None if bias is None else bias.detach().to(dtype)
 
     def forward(self, states: Tensor) -> Tensor:
-        return linear(states, self.weight, self.bias)
+        rows = states.flatten(0, -2)
+        if states.device.type != "cpu" or len(rows) > _FEW_ROWS or self.bias is not None:
+            return linear(states, self.weight, self.bias)
+        return (self.weight @ rows.T).T.contiguous().unflatten(0, states.shape[:-1])
 
 
-def _replacement(layer: Any, dtype: torch.dtype, by_columns: bool) -> DecodingLinear | None:
-    if type(layer) is nn.Linear:
-        return DecodingLinear(layer.weight, layer.bias, dtype, by_columns)
+def _replacement(layer: Any, dtype: torch.dtype) -> DecodingLinear | None:
+    if type(layer) in (nn.Linear, NarrowLinear):
+        return DecodingLinear(layer.weight, layer.bias, dtype)
     if not lora.is_mergeable(layer) or lora.TRAINED not in layer.lora_A:
         return None
     base = layer.get_base_layer()
     with torch.autocast(base.weight.device.type, enabled=False):
         weight = lora.merge(layer, base.weight, layer.lora_A[lora.TRAINED].weight, layer.lora_B[lora.TRAINED].weight)
-    return DecodingLinear(weight.T if layer.fan_in_fan_out else weight, base.bias, dtype, by_columns)
+    return DecodingLinear(weight.T if layer.fan_in_fan_out else weight, base.bias, dtype)
 
 
 @contextmanager
-def merged(decoder: nn.Module, dtype: torch.dtype, by_columns: bool = False) -> Iterator[None]:
+def merged(decoder: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """The layers are put back on the way out. No stored weight is written to."""
     swapped: list[tuple[nn.Module, str, nn.Module]] = []
 
     def swap(parent: nn.Module) -> None:
         for name, child in list(parent.named_children()):
-            if (replacement := _replacement(child, dtype, by_columns)) is not None:
+            if (replacement := _replacement(child, dtype)) is not None:
                 swapped.append((parent, name, child))
                 setattr(parent, name, replacement)
             elif not hasattr(child, "base_layer"):

@@ -82,9 +82,8 @@ class Sampler:
             for start in range(0, len(groups), capacity):
                 decode_rows(backbone, drawer, groups[start : start + capacity], drafts[start : start + capacity])
         else:
-            decoder = SharedDecoder(backbone, drawer, self.budget)
-            with merged(backbone.model.get_decoder(), backbone.compute_dtype, decoder.by_columns):
-                decoder.decode(groups, drafts, capacity)
+            with merged(backbone.model.get_decoder(), backbone.compute_dtype):
+                SharedDecoder(backbone, drawer, self.budget).decode(groups, drafts, capacity)
         return [tuple(draft.response() for draft in group) for group in drafts]
 
     def _rows(self, groups: Sequence[Group], sampling: Sampling) -> int:

@@ -14,7 +14,7 @@ from swiftrl.models.batching import Budget, micro_batches
 from swiftrl.models.packed import Packing, packed_states, run_decoder
 from swiftrl.rollout.cache import GroupCache, Prefill
 from swiftrl.rollout.drawing import Draft, Drawer
-from swiftrl.rollout.merged import DecodingLinear, decodes_by_columns
+from swiftrl.rollout.merged import DecodingLinear
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,7 @@ class SharedDecoder:
         self.cache = GroupCache(drawer.sampling.samples)
         self.slots: list[_Slot] = []
         layer = backbone.model.get_output_embeddings()
-        self.by_columns = decodes_by_columns(backbone.compute_device.type, drawer.sampling.max_new_tokens)
-        self.output_layer = DecodingLinear(layer.weight, layer.bias, backbone.compute_dtype, self.by_columns)
+        self.output_layer = DecodingLinear(layer.weight, layer.bias, backbone.compute_dtype)
 
     def decode(self, groups: Sequence[Group], drafts: Sequence[list[Draft]], capacity: int) -> None:
         """Fill each group's drafts, with at most `capacity` groups in the cache."""

@@ -65,13 +65,14 @@ def test_rows_steps_and_the_example_are_those_of_the_run(check, tiny, tmp_path):
 
 @pytest.mark.parametrize("changes", [{}, LORA, {"model.freeze_vision": True}])
 def test_the_weights_counted_are_those_that_a_run_loads(check, tiny, tmp_path, changes):
-    values = overrides("papo", tiny("smolvlm"), write_rows(tmp_path, prompt_rows(2, [1])), changes)
+    values = overrides("papo", tiny("smolvlm", dtype="bfloat16"), write_rows(tmp_path, prompt_rows(2, [1])), changes)
     with assembled(values) as (context, _):
         weights = list(context.models.root.parameters())
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     found = check(values, "--json")
     assert found["weights"] == {"total": sum(weight.numel() for weight in weights), "trained": trained}
     assert found["memory_gb_by_phase"]["update"]["gradients"] * GB == 4 * trained
+    assert found["memory_gb_by_phase"]["update"]["weights"] * GB == sum(weight.nbytes for weight in weights)
 
 
 def test_rewards_are_tried_and_what_they_print_stays_out_of_the_json(check, tiny, tmp_path):

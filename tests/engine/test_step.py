@@ -1,5 +1,7 @@
 import itertools
 import math
+import threading
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -149,6 +151,17 @@ def test_non_finite_updates_are_skipped_and_three_in_a_row_stop_the_run(values, 
         assert all(weight.isfinite().all() for weight in after.values())
 
 
+def test_reading_ahead_as_beside_a_gpu_gives_the_same_steps(values):
+    chosen, readers = values({"train.steps": 3, "train.prompts_per_step": 3}, "papo", "smolvlm"), set()
+
+    def ahead(context, _):
+        context.feed.reads_ahead, group = True, context.data.train.group
+        context.data.train.group = lambda index: readers.add(threading.current_thread().name) or group(index)
+
+    assert_same_steps(take_steps(chosen, ahead), take_steps(chosen))
+    assert any(name.startswith("swiftrl-feed") for name in readers)
+
+
 def test_out_of_memory_halves_the_budget_and_gives_the_same_update(values):
     chosen, budgets = values({BUDGET: 128, "trainer.perception.coef": 0.5}, "papo", "smolvlm"), []
 
@@ -192,6 +205,27 @@ def test_an_update_that_never_fits_ends_the_run_and_other_errors_pass(values, ra
 
     with pytest.raises(expected, match=r"gradient_checkpointing|a bug"):
         take_steps(values({BUDGET: 8}), lambda _, trainer: setattr(trainer, "loss", failing))
+
+
+@pytest.mark.parametrize("method", ["begin_update", "step"])
+def test_an_optimizer_that_does_not_fit_ends_the_run_with_what_to_change(values, method):
+    def failing(*_, **__):
+        raise torch.OutOfMemoryError("full")
+
+    with pytest.raises(UserError, match="optimizer's state"):
+        take_steps(values(), lambda context, _: setattr(context.strategy, method, failing))
+
+
+def test_a_micro_batchs_graph_is_gone_before_the_next_is_built(values):
+    outputs, alive = [], []
+
+    def prepare(context, _):
+        root = context.models.root
+        root.register_forward_pre_hook(lambda *_: alive.append(sum(output() is not None for output in outputs)))
+        root.register_forward_hook(lambda _, __, output: outputs.append(weakref.ref(output.logprobs)))
+
+    take_steps(values({BUDGET: 24}), prepare)
+    assert len(alive) > 2 and not any(alive)
 
 
 @pytest.mark.parametrize("warmup", [0, 3])

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import varlen
 
-from swiftrl.models.attention import Bucketed, Segment, VariableLength
+from swiftrl.models.attention import Bucketed, Segment, VariableLength, kernel_agrees
 from tests.training import assert_close
 
 CPU = torch.device("cpu")
@@ -69,3 +69,22 @@ def test_both_layouts_equal_a_dense_mask(layout, shape):
 def test_calls_do_not_grow_with_the_number_of_like_groups():
     few, many = (Bucketed(segments_of([(50, [16] * 8)] * groups), CPU, torch.float32) for groups in (1, 12))
     assert len(few.buckets) == len(many.buckets) == 2
+
+
+def test_the_copies_of_a_prompts_keys_are_not_kept_for_the_backward_pass():
+    segments, kept = segments_of([(200, [4] * 16)]), []
+    states = [torch.randn(segments[-1].own.stop, 2, 8, requires_grad=True) for _ in range(3)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()) or tensor, lambda t: t):
+        Bucketed(segments, CPU, torch.float32).attend(0, *states, None)
+    assert 0 < sum(kept) <= sum(tensor.numel() for tensor in states)
+
+
+@pytest.mark.parametrize(("gradient", "usable"), [(1.0, True), (0.5, False)])
+def test_the_probe_allows_for_bfloat16_and_finds_a_wrong_gradient(monkeypatch, gradient, usable):
+    def kernel(query, key, value, *sizes, scale, **options):
+        exact = flash_attention(query.float(), key.float(), value.float(), *sizes, scale=64**-0.5, **options)
+        return exact.detach().lerp(exact, gradient).bfloat16()
+
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    with torch.no_grad():
+        assert kernel_agrees(CPU, torch.bfloat16) == usable

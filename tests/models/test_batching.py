@@ -30,6 +30,10 @@ def test_every_response_runs_once_in_order_and_within_the_budget(shape, limit, s
     assert seen == [list(each.responses) for each in groups]
 
 
+def test_a_forward_without_gradient_packs_more_but_keeps_the_limit():
+    assert [Budget(limit, 300).without_gradient() for limit in (4096, 400)] == [Budget(4096, 600), Budget(400, 400)]
+
+
 def test_a_shared_prompt_costs_once_and_rows_cost_their_padding():
     groups = [group(10, [1, 4]), group(10, [2]), group(3, [1])]
     assert (cost(groups, shared=True), cost(groups, shared=False)) == (10 + 3 + 8, 4 * 14)

@@ -62,6 +62,22 @@ def test_the_shared_prefix_equals_plain_rows(policy, family, variant):
     assert any(gradient.any() for gradient in tower) == (family in VISION and "lora" not in variant)
 
 
+@pytest.mark.parametrize("family", TEXT + VISION)
+def test_frozen_weights_keep_their_16_bits_and_give_the_results_of_float32(policy, family):
+    stored = torch.float16 if family == "qwen2" else torch.bfloat16
+    with policy(family, LORA | (CHECKPOINTING if "3" in family else {}), dtype=stored) as (context, _):
+        narrow = [name for name, weight in context.models.root.named_parameters() if weight.dtype == stored]
+        assert any("down_proj.base_layer" in name for name in narrow)
+        assert any("vis" in name for name in narrow) == (family in VISION)
+        assert_equals_plain(context)
+
+
+@pytest.mark.parametrize(("family", "changes"), [("gpt2", LORA), ("qwen3_moe", LORA), ("llama", {})])
+def test_trained_weights_and_unproved_families_are_widened(policy, family, changes):
+    with policy(family, changes, dtype=torch.bfloat16) as (context, _):
+        assert {weight.dtype for weight in context.models.root.parameters()} == {torch.float32}
+
+
 @pytest.mark.parametrize("family", VISION)
 def test_features_of_a_frozen_tower_stand_in_for_its_pixels(policy, family):
     with policy(family, {"model.freeze_vision": True}) as (context, _):

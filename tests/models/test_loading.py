@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from swiftrl.config.settings import LoraSettings
 from swiftrl.messages import UserError
 from swiftrl.models import lora
 from swiftrl.models.backbone import Request
@@ -139,3 +140,14 @@ def test_a_model_that_lacks_a_weight_is_refused(grpo, tiny, tmp_path):
     save_file({name: w.clone() for name, w in load_file(file).items() if name != "model.norm.weight"}, file)
     with pytest.raises(UserError, match=r"model\.norm\.weight"), assembled(grpo(file.parent)):
         pass
+
+
+def test_only_plain_linear_layers_get_the_fused_adapter(tiny):
+    class Special(torch.nn.Linear):
+        pass
+
+    model = plain.load(tiny("llama"))
+    attention = model.model.layers[0].self_attn
+    attention.q_proj = Special(attention.q_proj.in_features, attention.q_proj.out_features)
+    lora.new_adapter(model, LoraSettings(), fused=True)
+    assert (type(attention.q_proj), type(attention.k_proj)) == (peft.tuners.lora.Linear, lora.FusedLinear)

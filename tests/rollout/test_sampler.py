@@ -82,6 +82,17 @@ def test_pitfall_d_samples_do_not_depend_on_their_batch(policy, tiny, family):
         assert ids_of(engine.sample(groups, replace(sampling, key=(1,)))) != ids_of(together)
 
 
+@pytest.mark.parametrize("samples", [2, 25])
+def test_few_rows_and_many_are_drawn_in_float32_from_a_16_bit_checkpoint(policy, tiny, samples):
+    lora = {"model.lora": {"r": 4, "targets": ["q_proj", "up_proj"]}}
+    with policy(tiny("qwen2", dtype=torch.bfloat16), lora) as (context, _):
+        randomise_adapter(context.models.root)
+        groups, twin = context.draw(2), plain.twin_of(context)
+        sampled = context.rollouts.engine.sample(groups, Sampling(samples, 4, (0,), ignore_eos=True))
+    groups = [replace(group, responses=responses) for group, responses in zip(groups, sampled, strict=True)]
+    assert_close([r.sampler_logprobs for responses in sampled for r in responses], plain.logprobs(twin, groups))
+
+
 def test_long_responses_and_equal_prompts_keep_their_own_context(policy, tiny):
     with policy(tiny("llama")) as (context, _):
         first, second = context.draw(2)

@@ -1,0 +1,53 @@
+"""Frozen weights that stay in their checkpoint's 16 bits while the arithmetic is float32."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+
+class _WideProduct(torch.autograd.Function):
+    """Widens the weight again for the backward pass, where autograd would hold on to the copy."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return linear(states, weight.float(), bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return gradients[0] @ ctx.saved_tensors[0].float(), None, None
+
+
+class NarrowLinear(nn.Linear):
+    """Gives just what the layer gives in float32, since widening is exact, in half the memory."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
+        # A copy, so that the checkpoint's whole file does not stay mapped.
+        self.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+        self.bias = layer.bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _WideProduct.apply(input, self.weight, self.bias)
+
+
+def narrow_layers(parts: Iterable[nn.Module]) -> list[tuple[nn.Module, str, nn.Linear]]:
+    """Each frozen linear layer whose weight has 16 bits, after its parent and its name there."""
+    return [
+        (parent, name, child)
+        for part in parts
+        for parent in part.modules()
+        for name, child in parent.named_children()
+        if type(child) is nn.Linear
+        and child.weight.dtype in (torch.bfloat16, torch.float16)
+        and not any(weight.requires_grad for weight in child.parameters())
+    ]
+
+
+def keep_narrow(parts: Iterable[nn.Module]) -> None:
+    """Only for modules that call their linear layers, and never read those layers' weights."""
+    for parent, name, layer in narrow_layers(parts):
+        setattr(parent, name, NarrowLinear(layer))
