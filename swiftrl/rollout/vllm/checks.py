@@ -1,12 +1,14 @@
-"""What can be known to be wrong before a model is loaded. Imports no torch."""
+"""What can be known to be wrong before a model is loaded. Importing this does not import torch."""
 
 import json
 import shlex
 from collections.abc import Iterator
+from importlib.metadata import packages_distributions, version
 from importlib.util import find_spec
 from typing import Any
 
 from swiftrl.config.settings import Settings
+from swiftrl.distributed.launch import gpu_count
 from swiftrl.messages import UserError
 from swiftrl.rollout.vllm.client import Client, ServerError
 
@@ -34,6 +36,8 @@ def check_vllm(settings: Settings) -> None:
             "rollout.engine=vllm needs vLLM, which is not installed. "
             "Run `pip install '.[vllm]'` in swiftrl's checkout, or set rollout.engine=builtin."
         )
+    elif not gpu_count() and not _built_for_cpu():
+        problems.append("rollout.engine=vllm needs a GPU, and this machine shows none. Set rollout.engine=builtin.")
     if settings.rollout.vllm.mode == "server":
         try:
             check_server(settings)
@@ -89,6 +93,11 @@ def setting_problems(settings: Settings) -> Iterator[str]:
             yield f"rollout.vllm.engine_args.{name} cannot be set: it follows from {RESERVED[name]}."
     elif options.engine_args:
         yield "rollout.vllm.engine_args does not reach a server. Give them to `vllm serve`, and remove them here."
+
+
+def _built_for_cpu() -> bool:
+    """Such a build says so in its name or its version."""
+    return any("cpu" in f"{name} {version(name)}" for name in packages_distributions().get("vllm", ()))
 
 
 def _server_faults(settings: Settings, config: dict[str, Any]) -> Iterator[str]:
