@@ -16,6 +16,10 @@ from PIL import Image
 from swiftrl.models.memory import peak_bytes
 from timing.work import KL_COEF, LORA_RANK, LORA_TARGETS, Work, reward, rows
 
+# The vllm extra can bring a transformers from before the argument was renamed.
+_RENAMED = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
+
 
 class StepTimes(transformers.TrainerCallback):
     """From the end of one step to the end of the next, so that collating the batch counts, as it does for swiftrl."""
@@ -59,7 +63,7 @@ def _trainer(work: Work, examples: list[dict[str, Any]], folder: Path, steps: in
         "model_init_kwargs": {"dtype": work.dtype if work.lora else "float32"},
         "bf16": work.dtype == "bfloat16",
         "use_cpu": work.device == "cpu",
-        "activation_checkpointing": work.device != "cpu",
+        CHECKPOINTING: work.device != "cpu",
         "disable_dropout": True,
         "learning_rate": 1e-6,
         "save_strategy": "no",

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 import trl
+from timing.theirs import CHECKPOINTING
 
 from swiftrl.config.methods import DIVERGENCE_LOSSES
 from swiftrl.engine.step import Stepper
@@ -48,9 +49,7 @@ def trl_update(model, reference, folder, **options):
     """The loss, gradients and metrics of TRL's own trainer, on all the rows at once."""
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     rows = [{key: [{"role": role, "content": row[key]}] for key, role in roles.items()} for row in ROWS]
-    config = trl.DPOConfig(
-        str(folder), use_cpu=True, bf16=False, activation_checkpointing=False, report_to=[], **options
-    )
+    config = trl.DPOConfig(str(folder), use_cpu=True, bf16=False, report_to=[], **{CHECKPOINTING: False}, **options)
     trainer = trl.DPOTrainer(
         unpacked.load(model),
         unpacked.load(reference),
