@@ -107,6 +107,7 @@ def test_json_is_one_object_and_every_sample_is_saved_beside_the_runs_files(papo
     for kind, file in (("", "samples"), ("masked/", "samples-masked"), ("blanked/", "samples-blanked")):
         rewards = [line["reward"] for line in read_lines(Path(result["folder"], f"{file}.jsonl"))]
         assert len(rewards) == 9 and result[f"eval/{kind}avg@3"] == pytest.approx(sum(rewards) / 9)
+    assert [key for key in result if "perception_kl" in key] == ["eval/papo/perception_kl"]
     drop = result["drops"]["eval/blanked/reward/mean"]
     assert drop["drop"] == pytest.approx(result["eval/reward/mean"] - result["eval/blanked/reward/mean"])
     assert drop["drop"] and drop["interval"][0] <= drop["drop"] <= drop["interval"][1]
