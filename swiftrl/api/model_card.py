@@ -6,6 +6,7 @@ from typing import Any
 
 from swiftrl.api.trained import Trained
 from swiftrl.config.recipe_file import dump_recipe
+from swiftrl.data.conversation import template_file
 from swiftrl.models.saving import SavedModel
 from swiftrl.runs.figures import number
 from swiftrl.runs.identity import flatten
@@ -23,7 +24,7 @@ def model_card(trained: Trained, model: SavedModel) -> str:
     recipe, source = trained.recipe(), model.loaded.source
     origin = trained.record.get("working_directory", ".")
     settings = {
-        key: _without_folders(value, origin) if _PLACES.fullmatch(key) or _is_template_file(value) else value
+        key: _without_folders(value, origin) if _is_place(key, value) else value
         for key, value in flatten(recipe).items()
         if _SHOWN.fullmatch(key) and value is not None and (recipe.get("rewards") or not key.startswith("rollout."))
     }
@@ -69,8 +70,8 @@ def _fenced(language: str, text: str) -> str:
     return f"{fence}{language}\n{text}{fence}"
 
 
-def _is_template_file(value: Any) -> bool:
-    return isinstance(value, str) and bool(re.fullmatch(r"[^{\s]+\.(jinja2?|j2|txt)", value))
+def _is_place(key: str, value: Any) -> bool:
+    return bool(_PLACES.fullmatch(key) or (key == "data.prompt_template" and template_file(value)))
 
 
 def _without_folders(value: Any, origin: str) -> Any:

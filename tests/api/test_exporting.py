@@ -95,7 +95,9 @@ def test_the_card_holds_no_secret_and_export_needs_none(tmp_path, tiny, monkeypa
     monkeypatch.setenv("JUDGE_KEY", "made-up-from-the-environment")
     secrets = {"rewards.varied.args": {"key": "${oc.env:JUDGE_KEY}", "url": "made-up-and-typed-in"}}
     rows = write_rows(tmp_path, prompt_rows(2))
+    (template := tmp_path / "my prompt.jinja").write_text("Q: {{ prompt }}")
     changes = {**secrets, "data.eval": rows, "data.system_prompt": "```\n# Be brief"}
+    changes["data.prompt_template"] = str(template)
     run = train(tmp_path / "run", overrides("grpo", tiny("llama"), rows, changes))
     monkeypatch.delenv("JUDGE_KEY")
     for number, source in enumerate(SOURCES):
