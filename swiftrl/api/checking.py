@@ -1,6 +1,5 @@
 """Everything short of training. No weights are loaded, and no run directory is made."""
 
-import math
 import re
 from collections import Counter
 from contextlib import closing
@@ -12,18 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from swiftrl.api.arithmetic import in_words, worst_rows
 from swiftrl.api.assembly import prepare_data
 from swiftrl.api.census import Census, take_census
-from swiftrl.api.footprint import Footprint, Rows, estimate
+from swiftrl.api.footprint import Footprint, estimate
 from swiftrl.api.hardware import GB, Hardware, find_hardware
 from swiftrl.api.preflight import missing_here
 from swiftrl.api.remedies import Remedy, by_strategy, remedies
 from swiftrl.config.settings import LoraSettings, Settings
-from swiftrl.data.dataset import Dataset
 from swiftrl.data.encoding import Encoder
 from swiftrl.distributed.world import World
 from swiftrl.engine.context import total_steps
-from swiftrl.engine.feed import epoch_order
 from swiftrl.groups import Group
 from swiftrl.messages import log
 from swiftrl.rewards.scoring import Scorer
@@ -67,7 +65,7 @@ def run_check(settings: Settings, gpu_gb: float | None = None) -> Findings:
     assert data.train is not None
     train, needs = data.train, trainer_class(settings.trainer.name).needs(settings)
     steps, hardware = total_steps(settings, len(train)), find_hardware(settings, gpu_gb)
-    rows = _worst_rows(settings, train, steps, encoder)
+    rows = worst_rows(settings, train, steps, encoder)
 
     @cache
     def census(new_adapter: bool, freeze_vision: bool) -> Census:
@@ -91,7 +89,7 @@ def run_check(settings: Settings, gpu_gb: float | None = None) -> Findings:
         left_out=dict(Counter(_kind_of(row.reason) for row in data.skipped).most_common()),
         tokens={name: _percentiles(values) for name, values in lengths.items() if values.any()},
         example=_example(first, encoder),
-        batches=_batches(settings, len(train), steps, hardware.devices, footprint.micro_batch),
+        batches=in_words(settings, len(train), steps, hardware.devices, footprint.micro_batch),
         rewards=_trials(settings, first, encoder),
         untried_rewards=[name for name, reward in settings.rewards.items() if reward.model],
         weights={"total": policy.total, "trained": policy.trained},
@@ -114,30 +112,6 @@ def _percentiles(values: np.ndarray) -> dict[str, int]:
     return {name: int(np.percentile(values, q, method="higher")) for name, q in PERCENTILES.items()}
 
 
-def _worst_rows(settings: Settings, train: Dataset, steps: int, encoder: Encoder) -> Rows:
-    met = epoch_order(len(train), settings.seed, 0, settings.data.shuffle)
-    if getattr(settings.trainer, "dynamic_sampling", None) is None:
-        met = met[: steps * settings.train.prompts_per_step]
-    prompts, responses, longest = (
-        lengths[met].astype(np.int64)
-        for lengths in (train.prompt_tokens, train.response_tokens, train.longest_response)
-    )
-    worst = int((prompts + responses).argmax())
-    group = train.group(int(met[worst]))
-    count = len(group.responses)
-    if settings.trainer.data_kind == "prompts":
-        count, longest = settings.rollout.group_size, np.full(len(met), settings.rollout.max_new_tokens)
-        responses = count * longest
-    return Rows(
-        prompt=int(prompts.max()),
-        group=int(prompts[worst] + responses[worst]),
-        padded_group=count * int((prompts + longest).max()),
-        response_share=float(responses.sum() / (prompts + responses).sum()),
-        image_tokens=int(np.isin(group.prompt.ids.numpy(), encoder.banned_ids).sum()),
-        pixel_bytes=sum(tensor.nbytes for tensor in group.prompt.inputs.values()),
-    )
-
-
 def _example(group: Group, encoder: Encoder) -> dict[str, Any]:
     """Decoded from the very ids that the model gets. A run of image tokens is given with its length."""
 
@@ -153,32 +127,6 @@ def _example(group: Group, encoder: Encoder) -> dict[str, Any]:
         "images": [list(image.size) for image in group.prompt.images],
         "responses": [{"trained": text(r.ids.tolist()), "tokens": len(r), "score": r.reward} for r in group.responses],
     }
-
-
-def _batches(settings: Settings, rows: int, steps: int, devices: int, micro_batch: int) -> list[str]:
-    train, rollout = settings.train, settings.rollout
-    prompts = min(train.prompts_per_step, rows)
-    per_update, per_epoch = min(train.prompts_per_update or prompts, prompts), math.ceil(rows / prompts)
-    step = f"A step takes {_some(prompts, 'prompt')}"
-    if settings.trainer.data_kind == "prompts":
-        step += f" and samples {_some(rollout.group_size, 'response')} of up to {rollout.max_new_tokens:,} tokens "
-        step += f"for each, {prompts * rollout.group_size:,} in all"
-    updates = train.passes * math.ceil(prompts / per_update)
-    short = f", the last of {_some(rows % prompts, 'prompt')}" if rows % prompts else ""
-    each = f"Each of {devices} devices" if devices > 1 else "The device"
-    return [
-        f"{step}.",
-        f"It makes {_some(updates, 'update')} of {_some(per_update, 'prompt')}"
-        + (f", in {train.passes} passes over the same responses." if train.passes > 1 else "."),
-        f"{each} takes up to {_some(math.ceil(per_update / devices), 'prompt')} an update, "
-        f"in micro-batches of up to {micro_batch:,} tokens.",
-        f"An epoch is {_some(per_epoch, 'step')}{short}. The run is {_some(steps, 'step')}, "
-        f"which is {steps / per_epoch:.3g} epoch{'s' * (steps != per_epoch)}.",
-    ]
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _trials(settings: Settings, group: Group, encoder: Encoder) -> list[Trial]:

@@ -10,6 +10,7 @@ from typing import Any
 from swiftrl.api.preflight import check_evaluation
 from swiftrl.api.subject import find_subject
 from swiftrl.config.references import hiding_secrets, redact
+from swiftrl.distributed.failure import reporting_failure
 from swiftrl.runs.storage import to_json
 
 EXAMPLES = """examples:
@@ -37,7 +38,7 @@ def run(arguments: list[str]) -> int:
         subject = find_subject(rest)
         check_evaluation(subject.settings)
 
-    from swiftrl.distributed.launch import reporting_failure, spawn_if_needed
+    from swiftrl.distributed.launch import spawn_if_needed
 
     if (code := spawn_if_needed(subject.settings, ["eval", *arguments])) is not None:
         return code

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from swiftrl.config.references import redact
-from swiftrl.config.schema import did_you_mean
 from swiftrl.distributed.failure import reporting_failure
-from swiftrl.messages import UserError, log
+from swiftrl.messages import UserError, did_you_mean, log
 
 COMMANDS = {
     "train": "train from a recipe and key=value settings, or resume",

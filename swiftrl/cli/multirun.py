@@ -11,9 +11,8 @@ from swiftrl.config.compose import compose
 from swiftrl.config.job import Job
 from swiftrl.config.overrides import quote
 from swiftrl.config.sweeps import expand_sweeps
+from swiftrl.distributed.outside import STOP_SIGNALS
 from swiftrl.messages import UserError, log
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 def plan_jobs(arguments: list[str]) -> list[tuple[list[str], Job]]:
@@ -42,7 +41,7 @@ def run_jobs(jobs: list[list[str]]) -> int:
             child.send_signal(number)
 
     # A signal that is ignored, as under nohup, stays ignored.
-    heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    heeded = [number for number in (*STOP_SIGNALS, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, pass_on) for number in heeded}
     failures = []
     try:

@@ -6,6 +6,7 @@ from swiftrl.api.preflight import check_training
 from swiftrl.config.compose import compose
 from swiftrl.config.job import Job
 from swiftrl.config.references import hiding_secrets
+from swiftrl.distributed.failure import reporting_failure
 
 EXAMPLES = """examples:
   swiftrl train recipe=papo_smolvlm
@@ -47,7 +48,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _train(job: Job, arguments: list[str]) -> int:
-    from swiftrl.distributed.launch import reporting_failure, spawn_if_needed
+    from swiftrl.distributed.launch import spawn_if_needed
 
     code = spawn_if_needed(job.settings, ["train", *arguments])
     if code is not None:

@@ -5,8 +5,7 @@ from itertools import takewhile
 from os.path import expanduser, isfile
 from pathlib import Path
 
-from swiftrl.config.schema import did_you_mean
-from swiftrl.messages import UserError
+from swiftrl.messages import UserError, did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel; beside it in a checkout.

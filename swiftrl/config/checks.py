@@ -4,9 +4,8 @@ import os
 from collections.abc import Iterator
 
 from swiftrl.config.methods import GrpoSettings, OnlineSettings
-from swiftrl.config.schema import did_you_mean
-from swiftrl.config.settings import Settings
-from swiftrl.messages import UserError, log
+from swiftrl.config.settings import Settings, Sources
+from swiftrl.messages import UserError, did_you_mean, log
 
 
 def check_settings(settings: Settings) -> None:
@@ -20,12 +19,13 @@ def check_settings(settings: Settings) -> None:
         log.warning("Every reward has weight 0, so none of them is trained on.")
 
 
-def require_training_data(settings: Settings) -> None:
+def require_training_data(settings: Settings) -> Sources:
     """For the commands that read data.train; `eval` does without."""
     if not settings.data.train:
         raise UserError(
             "data.train is not set. Give a file, a folder or a hub set, or try data.train=builtin:counting."
         )
+    return settings.data.train
 
 
 def _data(settings: Settings) -> Iterator[str]:

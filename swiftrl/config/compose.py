@@ -13,11 +13,11 @@ from swiftrl.config.overrides import assign, parse_override, parse_value, remove
 from swiftrl.config.plugins import import_plugins
 from swiftrl.config.recipe_file import read_recipe
 from swiftrl.config.references import follow_references, hiding_secrets
-from swiftrl.config.schema import Kind, did_you_mean, nearest
+from swiftrl.config.schema import Kind
 from swiftrl.config.settings import Settings
 from swiftrl.config.tree import OVERRIDE_RANK, Branch, Leaf, find, from_python, is_null, located, rank_of
 from swiftrl.config.validation import missing, plain_values, public_values, validate
-from swiftrl.messages import UserError, log
+from swiftrl.messages import UserError, did_you_mean, log, nearest
 
 
 def compose(arguments: Sequence[str], overrides: Mapping[str, Any] | None = None) -> Job:

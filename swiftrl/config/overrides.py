@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from swiftrl.config.catalogue import shipped_recipes
-from swiftrl.config.schema import Kind, nearest
+from swiftrl.config.schema import Kind
 from swiftrl.config.tree import MAX_DEPTH, Branch, Key, Leaf, Tree, find, is_null
-from swiftrl.messages import UserError
+from swiftrl.messages import UserError, nearest
 
 # As in Hydra, a backslash escapes only a quote, or a backslash that comes before one.
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)

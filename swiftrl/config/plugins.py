@@ -10,8 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
-from swiftrl.config.schema import did_you_mean
-from swiftrl.messages import UserError
+from swiftrl.messages import UserError, did_you_mean
 
 
 def import_plugins(names: Iterable[str]) -> None:

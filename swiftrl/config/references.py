@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from swiftrl.config.overrides import unquote
-from swiftrl.config.schema import Kind, did_you_mean
+from swiftrl.config.schema import Kind
 from swiftrl.config.tree import Branch, Key, Leaf, Tree, find, from_python, located
-from swiftrl.messages import UserError
+from swiftrl.messages import UserError, did_you_mean
 
 REFERENCE = re.compile(r"(\\*)\$\{([\w.-]+)\}")
 VARIABLE = re.compile(r"(\\*)\$\{(oc\.env:\s*(\w+)\s*(?:,\s*([^{}]*?)\s*)?\})?")

@@ -1,8 +1,7 @@
 """What each key accepts, read from the settings classes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -88,15 +87,3 @@ class Kind:
     def _argument(self, containers: tuple[type, ...], index: int) -> "Kind":
         members = [member for member in alternatives(self.annotation) if get_origin(member) in containers]
         return Kind(get_args(members[0])[index] if members else Any)
-
-
-def nearest(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_lower_case = {candidate.lower(): candidate for candidate in candidates}
-    matches = get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
-    return by_lower_case[matches[0]] if matches else None
-
-
-def did_you_mean(word: str, candidates: Iterable[str]) -> str:
-    """A sentence to append to an error, or nothing."""
-    match = nearest(word, candidates)
-    return f" Did you mean {match}?" if match else ""

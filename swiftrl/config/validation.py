@@ -9,10 +9,10 @@ from pydantic_core import ErrorDetails
 from swiftrl.config.methods import METHOD_SETTINGS
 from swiftrl.config.references import read_environment
 from swiftrl.config.scalars import read_scalar
-from swiftrl.config.schema import Kind, did_you_mean, nearest
+from swiftrl.config.schema import Kind
 from swiftrl.config.settings import Settings
 from swiftrl.config.tree import Branch, Key, Leaf, Tree, find, located
-from swiftrl.messages import UserError
+from swiftrl.messages import UserError, did_you_mean, nearest
 
 MOST_PROBLEMS = 8
 EXAMPLES = {"model.path": "HuggingFaceTB/SmolLM2-135M-Instruct", "trainer.name": "grpo"}

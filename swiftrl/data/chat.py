@@ -16,7 +16,6 @@ _MARK = "\ufdd1"
 
 class Chat:
     def __init__(self, processor: Any) -> None:
-        self._processor = processor
         self._tokenizer = tokenizer = processing.tokenizer_of(processor)
         self._takes_images = processing.takes_images(processor)
         template = processor.chat_template or tokenizer.chat_template

@@ -1,6 +1,5 @@
 """Telling a table's layout from its column names and its first rows."""
 
-import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from swiftrl.data.layouts import NAMES, Layout, is_blank, lookup, quoted
 from swiftrl.data.spreadsheets import from_cell, plain_name
 from swiftrl.data.tables import Table
 from swiftrl.data.turns import is_transcript, read_messages
-from swiftrl.messages import UserError
+from swiftrl.messages import UserError, nearest
 
 _SAMPLE = 64
 _PICTURE_FILES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
@@ -154,10 +153,9 @@ def _given_column(table: Table, rows: list[dict[str, Any]], part: str, column: s
     if same := tuple(other for other in table.columns if plain_name(other) == plain_name(column)):
         return same
     # In a list of sources, or an evaluation set, another file may be the one that needs the setting.
-    if NAMES[part] and (own := tuple(other for other in table.columns if plain_name(other) == part)):
-        near = difflib.get_close_matches(column, [other for other in table.columns if other not in own], n=1)
-        if not near:
-            return own
+    own = tuple(other for other in table.columns if plain_name(other) == part)
+    if NAMES[part] and own and not nearest(column, [other for other in table.columns if other not in own]):
+        return own
     raise UserError(f"data.columns.{part}={column}: {table.name} has no such column. Found {_listed(table)}.")
 
 

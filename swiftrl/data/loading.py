@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from swiftrl.config.checks import require_training_data
 from swiftrl.config.settings import Settings, Sources
 from swiftrl.data.checking import check
 from swiftrl.data.counting import Counting
@@ -54,9 +55,7 @@ def load_data(settings: Settings, encoder: Encoder, world: World, train: bool = 
 
     training, seen, evaluation = None, None, {}
     if train or isinstance(data.eval, float):
-        if not data.train:
-            raise UserError("data.train is not set. Give a file, a folder, a hub name, or builtin:counting.")
-        parts, seen = load("data.train", data.train)
+        parts, seen = load("data.train", require_training_data(settings))
         if isinstance(data.eval, float):
             seen, held = hold_out(seen, data.eval)
         training = dataset("data.train", parts, seen) if train else None

@@ -54,8 +54,6 @@ def select(
         skipped += sorted(own, key=lambda line: line.row)
         usable.append(keep)
     facts, keys = np.concatenate([checked.facts for checked in results]), np.flatnonzero(np.concatenate(usable))
-    if not len(facts):
-        raise UserError(f"{title} selects no rows. Check its slice.")
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
     # Bad rows are skipped because the user asked for that, so they do not count towards the half.
     if not len(keys) or len(skipped) - counts["bad"] > len(facts) / 2:
@@ -70,8 +68,6 @@ def select(
 
 def hold_out(rows: Selection, share: float) -> tuple[Selection, Selection]:
     """Training and evaluation rows with no prompt in common. The prompts alone decide, not the seed or their order."""
-    if not 0 < share < 1:
-        raise UserError(f"data.eval={share:g}: a share of data.train must lie between 0 and 1, such as 0.1.")
     prompts = np.unique(rows.facts["prompt_hash"])
     if len(prompts) < 2:
         raise UserError(f"data.eval={share:g}: data.train has only one prompt, so none can be held out.")

@@ -1,6 +1,5 @@
 """What `data.train` and `data.eval` name: files, folders, globs, hub sets and the embedded task. Imports no torch."""
 
-import difflib
 import glob
 import os
 import re
@@ -10,7 +9,7 @@ from pathlib import Path
 from swiftrl.config.settings import DataSettings, Sources
 from swiftrl.data.conversation import template_file
 from swiftrl.data.storage import digest, file_digest
-from swiftrl.messages import UserError
+from swiftrl.messages import UserError, nearest
 
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow)(\.gz)?$", re.IGNORECASE)
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
@@ -115,11 +114,23 @@ def _resolve(text: str, for_eval: bool) -> Source:
     raise UserError(f'The data file "{text}" was not found (looked from {Path.cwd()}).{suggestion(rest)}')
 
 
+def anchored(text: str, origin: str) -> str:
+    """The source as a path that starts in `origin`, if it names something there."""
+    sliced = _SLICE.fullmatch(text)
+    parts = _PARTS.fullmatch(sliced[1] if sliced else text)
+    if parts is None or text.startswith("builtin:"):
+        return text
+    if any(os.path.exists(os.path.join(origin, name)) for name in (text, parts[0], parts["name"])):
+        return os.path.join(origin, text)
+    found = glob.glob(parts["name"], root_dir=origin, recursive=True)
+    return os.path.join(glob.escape(origin), text) if found else text
+
+
 def suggestion(path: str) -> str:
     folder, name = os.path.split(path)
     names = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
-    near = difflib.get_close_matches(name, names, n=1)
-    return f" Did you mean {os.path.join(folder, near[0])}?" if near else ""
+    near = nearest(name, names)
+    return f" Did you mean {os.path.join(folder, near)}?" if near else ""
 
 
 def _is_data(path: Path) -> bool:

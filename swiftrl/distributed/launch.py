@@ -7,11 +7,8 @@ import os
 
 from swiftrl.config.settings import LaunchSettings, Settings
 from swiftrl.distributed import outside
-from swiftrl.distributed.failure import reporting_failure
 from swiftrl.distributed.zero_config import stage_of, users_config
 from swiftrl.messages import UserError
-
-__all__ = ["check_hardware", "reporting_failure", "spawn_if_needed"]
 
 # A card sold as 80 GB reports about 79 GiB, and one sold as 24 GB as little as 22.
 _REPORTED_SHARE = 0.9

@@ -14,6 +14,7 @@ from swiftrl.messages import UserError, log
 
 LAUNCHER_PID = "SWIFTRL_LAUNCHER_PID"
 DEFAULT_PORT = 29500
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 RELAYED_STOP = signal.SIGUSR2
 """How our launcher passes a stop signal on. SLURM and systemd signal the workers too, and that is no second signal."""
 

@@ -17,10 +17,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from swiftrl.config.settings import LaunchSettings
-from swiftrl.distributed.outside import RELAYED_STOP, split_address
+from swiftrl.distributed.outside import RELAYED_STOP, STOP_SIGNALS, split_address
 from swiftrl.messages import UserError, log
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 def spawn(launch: LaunchSettings, processes: int, arguments: list[str]) -> int:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from swiftrl.distributed.outside import RELAYED_STOP
+from swiftrl.distributed.outside import RELAYED_STOP, STOP_SIGNALS
 from swiftrl.distributed.world import World
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, RELAYED_STOP)
+SIGNALS = (*STOP_SIGNALS, RELAYED_STOP)
 
 
 class Stopped(BaseException):

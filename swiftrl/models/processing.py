@@ -1,40 +1,33 @@
 """Loading a model's processor, and all that differs between the families' processors."""
 
-import difflib
-import json
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
-from transformers.utils import cached_file
+from transformers import AutoProcessor, AutoTokenizer
 
 from swiftrl.config.settings import ModelSettings
-from swiftrl.messages import UserError, log
+from swiftrl.messages import UserError, log, nearest
+from swiftrl.models.sources import find_file, find_model
 
 Size = tuple[int, int]
 """Width and height, as in PIL."""
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def load_processor(model: ModelSettings) -> Any:
     """The processor of an image-text model or the tokenizer of a text model, with `model.processor` applied."""
-    path = str(Path(model.path).expanduser()) if model.path.startswith("~") else model.path
-    remote = {"trust_remote_code": model.trust_remote_code}
+    source = find_model(model.path, trust_remote_code=model.trust_remote_code)
+
+    def has(*names: str) -> bool:
+        return any(find_file(source.path, name) for name in names)
+
     try:
-        base = path
-        while adapter := _find_file(base, "adapter_config.json"):
-            parent = json.loads(Path(adapter).read_text(encoding="utf-8")).get("base_model_name_or_path")
-            if not parent or parent == base:
-                break
-            base = parent
-        own = base == path or any(_find_file(path, name) for name in _TOKENIZER_FILES)
-        if getattr(AutoConfig.from_pretrained(base, **remote), "vision_config", None) is None:
-            processor = AutoTokenizer.from_pretrained(path if own else base, **remote)
-        else:
-            own = own and any(_find_file(path, name) for name in ("processor_config.json", "preprocessor_config.json"))
-            processor = AutoProcessor.from_pretrained(path if own else base, **remote)
+        # An adapter need not bring a processor of its own.
+        own = source.adapter is None or (has(*_TOKENIZER_FILES) and (not source.takes_images or has(*_PROCESSOR_FILES)))
+        auto: Any = AutoProcessor if source.takes_images else AutoTokenizer
+        processor = auto.from_pretrained(source.path if own else source.base, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -144,14 +137,6 @@ def _vision_brackets(processor: Any) -> tuple[str, str]:
     return brackets if brackets[0] in processor.tokenizer.get_added_vocab() else ("", "")
 
 
-def _find_file(path: str, name: str) -> str | None:
-    try:
-        found: str | None = cached_file(path, name)
-    except OSError:
-        return None
-    return found
-
-
 def _update_image_processor(processor: Any, values: dict[str, Any]) -> None:
     images = processor.image_processor
     saved = {key: value for key, value in images.to_dict().items() if key not in ("min_pixels", "max_pixels")}
@@ -176,7 +161,7 @@ def _configure(processor: Any, values: dict[str, Any], path: str) -> None:
             setattr(owner, key, value)
             continue
         known = [name for owner in (*owners, images) if owner is not None for name in vars(owner)]
-        if near := difflib.get_close_matches(key, known, n=1, cutoff=0.85):
-            raise UserError(f"model.processor.{key} is not a setting of {path}'s processor. Did you mean {near[0]}?")
+        if near := nearest(key, known, cutoff=0.85):
+            raise UserError(f"model.processor.{key} is not a setting of {path}'s processor. Did you mean {near}?")
         # Not an error, so that a recipe made for one family still runs with model.path set to another.
         log.warning(f"model.processor.{key} has no effect: {path}'s processor has no such setting.")

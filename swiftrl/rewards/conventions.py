@@ -6,9 +6,8 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.config.schema import did_you_mean
 from swiftrl.groups.types import Group
-from swiftrl.messages import UserError
+from swiftrl.messages import UserError, did_you_mean
 from swiftrl.rewards.loading import Reward, options_of
 from swiftrl.rewards.registry import BUILT_IN
 

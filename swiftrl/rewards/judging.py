@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import base64
-import io
 import json
 import os
 import re
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from swiftrl.groups.pictures import data_uri
 from swiftrl.messages import UserError
 from swiftrl.rewards.answers.extraction import Turns, outside_thinking, text_of, whole_responses
 from swiftrl.rewards.deadlines import all_or_none
@@ -63,7 +62,9 @@ async def judge(
     cases: list[tuple[str, tuple[int, ...]]] = []
     for i, response in enumerate(whole_responses(completions, prompt_texts or prompts)):
         shown = (images[i] or ()) if images and send_images else ()
-        pictures |= {id(image): _image_part(image) for image in shown if id(image) not in pictures}
+        for image in shown:
+            if id(image) not in pictures:
+                pictures[id(image)] = {"type": "image_url", "image_url": {"url": data_uri(image)}}
         cases.append((_case(prompts[i], response, answer[i] if answer else None), tuple(map(id, shown))))
 
     endpoint = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -90,13 +91,6 @@ def _case(prompt: Turns, response: str, reference: Any) -> str:
     if reference is not None:
         case["reference_answer"] = reference
     return json.dumps(case, ensure_ascii=False, indent=1, default=str)
-
-
-def _image_part(image: Any) -> dict[str, Any]:
-    png = io.BytesIO()
-    image.save(png, "PNG")
-    uri = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-    return {"type": "image_url", "image_url": {"url": uri}}
 
 
 def _headers(api_key_env: str | None) -> dict[str, str]:

@@ -11,9 +11,8 @@ from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from swiftrl.config.schema import did_you_mean
 from swiftrl.config.settings import RewardSettings
-from swiftrl.messages import UserError
+from swiftrl.messages import UserError, did_you_mean
 from swiftrl.rewards.registry import BUILT_IN, REGISTERED, RewardFunction
 
 _JUDGED_GROUPS = 4

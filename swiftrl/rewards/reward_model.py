@@ -13,6 +13,7 @@ from torch import nn
 from swiftrl.config.settings import DataSettings, ModelSettings
 from swiftrl.data.conversation import IMAGE_TAG, Conversations
 from swiftrl.data.encoding import Encoder, make_example, reread
+from swiftrl.data.turns import text_of
 from swiftrl.distributed.strategy import Strategy
 from swiftrl.groups import Example, Group, Message, Prompt, Response
 from swiftrl.messages import UserError, log
@@ -137,7 +138,7 @@ class RewardModel:
             inputs = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt")
         else:
             # With no template a classifier takes a pair of texts, with its tokenizer's separators and token types.
-            inputs = tokenizer(["\n".join(map(_text, example.messages))], [response], return_tensors="pt")
+            inputs = tokenizer(["\n".join(map(text_of, example.messages))], [response], return_tensors="pt")
         return Prompt(inputs["input_ids"][0], inputs={name: inputs[name] for name in {"token_type_ids"} & set(inputs)})
 
 
@@ -145,14 +146,9 @@ def _unplaced(example: Example) -> Example:
     """Images that the row gave no place are taken out of the text, so that they again go before a prompt template."""
     turns = [{"content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
     parts = [part for turn in turns if not isinstance(turn["content"], str) for part in turn["content"]]
-    placed = any(IMAGE_TAG in _text(turn) for turn in turns) or any(part["type"] == "image" for part in parts)
+    placed = any(IMAGE_TAG in text_of(turn) for turn in turns) or any(part["type"] == "image" for part in parts)
     return example if placed else _as_text(example)
 
 
 def _as_text(example: Example) -> Example:
-    return replace(example, messages=[{**message, "content": _text(message)} for message in example.messages])
-
-
-def _text(message: Message) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+    return replace(example, messages=[{**message, "content": text_of(message)} for message in example.messages])

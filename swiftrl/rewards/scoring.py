@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from swiftrl.config.schema import did_you_mean
 from swiftrl.config.settings import DataSettings, Settings
 from swiftrl.groups.types import Group
-from swiftrl.messages import UserError, log
+from swiftrl.messages import UserError, did_you_mean, log
 from swiftrl.rewards.answers.symbolic import stop_idle_workers
 from swiftrl.rewards.conventions import TrainerState
 from swiftrl.rewards.loading import Reward, check_rewards, load_reward

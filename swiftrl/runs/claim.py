@@ -12,6 +12,7 @@ from swiftrl.config.job import Job
 from swiftrl.config.recipe_file import dump_recipe
 from swiftrl.config.references import redact
 from swiftrl.messages import UserError, log
+from swiftrl.runs.figures import last_step
 from swiftrl.runs.identity import Identity
 from swiftrl.runs.layout import EVALUATIONS, FORMAT_VERSION, checkpoints, read_record
 from swiftrl.runs.storage import PARTIAL, read_lines
@@ -41,7 +42,7 @@ def lock_directory(path: Path) -> BaseFileLock:
 
 
 def steps_done(path: Path) -> int:
-    return max((line["step"] for line in read_lines(path / "metrics.jsonl")), default=0)
+    return last_step(read_lines(path / "metrics.jsonl"))
 
 
 def next_record(path: Path, job: Job, identity: Identity) -> dict[str, Any]:

@@ -15,11 +15,9 @@ from swiftrl.messages import UserError
 from swiftrl.runs import storage
 from swiftrl.runs.claim import lock_directory, next_record, recipe_text, steps_done
 from swiftrl.runs.identity import Identity, default_directory, safe_name
-from swiftrl.runs.layout import Located, by_step, checkpoints, locate
+from swiftrl.runs.layout import by_step, checkpoints
 from swiftrl.runs.records import ReliabilityBin, SampleGroup, Skipped
 from swiftrl.runs.samples import write_samples
-
-__all__ = ["Located", "Run", "locate", "write_samples"]
 
 Status = Literal["running", "finished", "stopped", "failed"]
 _SAMPLE_FOLDERS = ("samples", "eval")

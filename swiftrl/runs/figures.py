@@ -6,6 +6,8 @@ from statistics import fmean
 from typing import Any
 
 Metrics = Mapping[str, Any]
+LARGE_GAP = 0.1
+"""Of rollout/logprob_gap. bfloat16 kernels differ by a few hundredths; stale weights or another prompt, by far more."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def last_step(lines: Sequence[Metrics], default: int = 0) -> int:
+    return max((line["step"] for line in lines), default=default)
 
 
 def series(lines: Sequence[Metrics], name: str) -> dict[int, float]:

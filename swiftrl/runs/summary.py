@@ -4,13 +4,13 @@ from rich.console import Console
 from rich.table import Table
 
 from swiftrl.runs.directory import Run
-from swiftrl.runs.figures import before_and_after, duration, number, series
+from swiftrl.runs.figures import before_and_after, duration, last_step, number, series
 
 
 def print_summary(run: Run, load_hint: str) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     lines = run.read_metrics()
-    steps = max((line["step"] for line in lines), default=0)
+    steps = last_step(lines)
     seconds = sum(series(lines, "time/step").values())
     console.print(f"\nTrained {steps} step{'' if steps == 1 else 's'} in {duration(seconds)}.", style="bold")
     if changes := before_and_after(lines):

@@ -12,7 +12,7 @@ from swiftrl.config.job import Job
 from swiftrl.config.settings import Settings
 from swiftrl.messages import UserError, log
 from swiftrl.runs.directory import Run
-from swiftrl.runs.figures import Metrics
+from swiftrl.runs.figures import Metrics, last_step
 from swiftrl.runs.identity import shareable
 
 PROJECT = "swiftrl"
@@ -90,7 +90,7 @@ def _start_tensorboard(run: Run, job: Job, known_id: str | None) -> tuple[Any, s
     from accelerate.tracking import TensorBoardTracker
 
     # Readers drop what was logged from purge_step on, so the steps that a resumed run repeats appear once.
-    next_step = max((line["step"] for line in run.read_metrics()), default=-1) + 1
+    next_step = last_step(run.read_metrics(), default=-1) + 1
     tracker = TensorBoardTracker("tensorboard", run.path, purge_step=next_step)
     tracker.start()
     return tracker, "tensorboard"

@@ -16,12 +16,11 @@ from swiftrl.models.backbone import Request
 from swiftrl.objectives.advantages import all_equal
 from swiftrl.objectives.policy import sampler_difference
 from swiftrl.rewards.watch import RewardWatch
+from swiftrl.runs.figures import LARGE_GAP
 from swiftrl.trainers.base import Trainer
 from swiftrl.trainers.scores import held_out_metrics, reward_metrics
 
 S = TypeVar("S", bound=OnlineSettings)
-# bfloat16 kernels differ by a few hundredths a token; stale weights or another prompt, by far more.
-LARGE_GAP = 0.1
 
 
 class OnlineTrainer(Trainer[S]):

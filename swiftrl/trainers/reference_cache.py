@@ -1,7 +1,5 @@
 """The reference's log-probs for every row of a set, computed once and kept on disk."""
 
-import hashlib
-import os
 from collections.abc import Callable
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor
 
 from swiftrl.config.cache import cache_folder
 from swiftrl.data.dataset import Dataset
+from swiftrl.data.storage import digest, written_whole
 from swiftrl.engine.context import Context
 from swiftrl.groups import Group
 from swiftrl.messages import log
@@ -20,13 +19,8 @@ def reference_logprobs(
 ) -> dict[int, Tensor]:
     """Collective. By `Example.key`, the log-probs of all of a row's response tokens."""
     world = context.world
-    identity = (
-        context.models.reference_source.fingerprint(),
-        dataset.fingerprint,
-        len(dataset),
-        context.strategy.dtype,
-    )
-    file = cache_folder("reference") / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.safetensors"
+    model = context.models.reference_source.fingerprint()
+    file = cache_folder("reference") / f"{digest(model, dataset.fingerprint, context.strategy.dtype)}.safetensors"
     stored = world.on_main(lambda: load_file(file) if file.is_file() else None)
     if stored is None:
         log.info("Scoring %d rows with the reference.", len(dataset))
@@ -39,7 +33,6 @@ def reference_logprobs(
         lengths = torch.tensor([len(logprobs) for logprobs in rows.values()])
         stored = {"keys": torch.tensor(list(rows)), "lengths": lengths, "logprobs": torch.cat(list(rows.values()))}
         if world.is_main:
-            partial = file.with_suffix(f".{os.getpid()}.partial")
-            save_file(stored, partial)
-            partial.replace(file)
+            with written_whole(file) as partial:
+                save_file(stored, partial)
     return dict(zip(stored["keys"].tolist(), stored["logprobs"].split(stored["lengths"].tolist()), strict=True))

@@ -157,8 +157,6 @@ def test_a_share_is_held_out_by_prompt_whatever_the_order_and_template(load):
     assert not held & set(prompts(data.train))
     again = load(rows[::-1], "dpo", eval=0.2, system_prompt="Hi", with_train=False)
     assert again.train is None and set(prompts(again.eval[""])) == held
-    with pytest.raises(UserError, match="between 0 and 1"):
-        load(rows, "dpo", eval=10)
 
 
 def test_named_sets_are_cut_to_max_rows_and_overlap_gets_a_warning(load, write, said):

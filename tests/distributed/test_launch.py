@@ -15,6 +15,7 @@ from torch.distributed import TCPStore
 
 from swiftrl.config.compose import compose
 from swiftrl.distributed import launch, outside
+from swiftrl.distributed.failure import reporting_failure
 from swiftrl.distributed.joining import join
 from swiftrl.distributed.zero_config import deepspeed_config, users_config
 from swiftrl.engine.callbacks import Callback, register_callback
@@ -257,7 +258,7 @@ def test_a_wrong_setting_under_torchrun_is_shown_once():
 
 
 def crash_on_rank_one():
-    with launch.reporting_failure():
+    with reporting_failure():
         world = join(settings_of().launch)
         world.gather(1 / (1 - world.rank))
 

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from swiftrl.messages import UserError
-from swiftrl.runs.directory import Located, Run, locate, write_samples
+from swiftrl.runs.directory import Run
+from swiftrl.runs.layout import Located, locate
 from swiftrl.runs.records import Skipped
+from swiftrl.runs.samples import write_samples
 from swiftrl.runs.storage import read_lines, write_lines
 
 

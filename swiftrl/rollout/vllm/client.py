@@ -1,8 +1,6 @@
 """The HTTP routes of `vllm serve`, each with a time limit. Imports no torch."""
 
 import asyncio
-import base64
-import io
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -11,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from swiftrl.groups.pictures import data_uri
 from swiftrl.messages import UserError
 from swiftrl.rollout.vllm.backend import Completion, Request
 
@@ -117,11 +116,7 @@ def _settle(job: Callable[[], Any], future: Future[Any]) -> None:
 
 
 def _bodies(request: Request) -> list[dict[str, Any]]:
-    parts = []
-    for image in request.images:
-        png = io.BytesIO()
-        image.save(png, format="PNG", compress_level=1)
-        parts.append({"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"})
+    parts = [{"type": "image_url", "url": data_uri(image)} for image in request.images]
     prompt = {"token_ids": request.ids, "content_parts": parts or None, "return_token_ids": True}
     return [prompt | {"sampling_params": sample} for sample in request.samples]
 

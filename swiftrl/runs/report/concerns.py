@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, variance
 
-from swiftrl.runs.figures import number
+from swiftrl.runs.figures import LARGE_GAP, number
 from swiftrl.runs.report.reading import RunView
 
 TREND_STEPS = 20
@@ -99,10 +99,7 @@ def _sampling(run: RunView) -> Iterator[Concern]:
             f"Lately {share:.0%} of groups gave every response the same reward. The prompts are too easy or too hard; "
             "a larger rollout.group_size or trainer.dynamic_sampling can help.",
         )
-    # A sampler that reports log-probs after top-p differs from the trainer by up to -ln(top_p) when all is well.
-    top_p = run.settings.get("rollout.top_p")
-    allowed = 0.05 - (math.log(top_p) if isinstance(top_p, float) else 0.0)
-    if (gap := _recent(run, "rollout/logprob_gap")) > allowed:
+    if (gap := _recent(run, "rollout/logprob_gap")) > LARGE_GAP:
         yield Concern(
             "The sampler and the trainer disagree",
             f"Their log-probs differ by {number(gap)} a token, so the samples are not the trained policy's. "

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from swiftrl.messages import UserError
-from swiftrl.runs.figures import Metrics, series
+from swiftrl.runs.figures import Metrics, last_step, series
 from swiftrl.runs.identity import shareable
 from swiftrl.runs.layout import locate, read_record
 from swiftrl.runs.storage import read_lines
@@ -32,7 +32,7 @@ class RunView:
 
     @property
     def steps(self) -> int:
-        return max((line["step"] for line in self.metrics), default=0)
+        return last_step(self.metrics)
 
     def values(self, name: str) -> list[float]:
         return list(series(self.metrics, name).values())
