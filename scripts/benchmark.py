@@ -90,9 +90,9 @@ def compare(work: Work, options: argparse.Namespace, rate: float) -> None:
         except RuntimeError as error:
             print(error, flush=True)
     if trials:
-        best = min(trials, key=lambda trial: median(trial["seconds"]))
-        ratio = median(best["seconds"]) / median(ours["seconds"])
-        print(f"  {ratio:.2f} times as fast as TRL's best, in {ours['peak_gb'] / best['peak_gb']:.2f} of its memory")
+        ratio = min(median(trial["seconds"]) for trial in trials) / median(ours["seconds"])
+        share = ours["peak_gb"] / min(trial["peak_gb"] for trial in trials)
+        print(f"  {ratio:.2f} times as fast as TRL at its fastest, in {share:.2f} of its least memory")
 
 
 def main() -> None:

@@ -1,10 +1,11 @@
 """swiftrl's side of the benchmark."""
 
 import json
-from contextlib import nullcontext
+import math
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import swiftrl
@@ -13,6 +14,17 @@ from swiftrl.config.compose import compose
 from swiftrl.distributed.joining import join
 from swiftrl.engine.step import Stepper
 from timing.work import KL_COEF, LORA_RANK, LORA_TARGETS, Work, reward, rows
+
+# Formulas for the kernels that torch's counter lacks: a product added in place, and attention on a CPU.
+_UNCOUNTED = {
+    torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * math.prod(left) * right[1],
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
+        lambda query, key, *_, **__: 4 * math.prod(query) * key[2]
+    ),
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+        lambda _, query, key, *__, **___: 10 * math.prod(query) * key[2]
+    ),
+}
 
 
 def settings_for(work: Work, data: Path, folder: Path) -> Any:
@@ -40,11 +52,12 @@ def time_ours(work: Work, data: Path, folder: Path, steps: int) -> dict[str, Any
     settings = settings_for(work, data, folder)
     with assemble(settings, join(settings.launch), train=True) as (context, trainer):
         stepper = Stepper(context, trainer)
-        # The warm-up step is also the one whose matrix products are counted. vLLM's CUDA graphs hide theirs.
-        counter = FlopCounterMode(display=False)
-        with counter if work.engine == "builtin" else nullcontext():
-            stepper.step(1)
-        metrics = [stepper.step(step)[0] for step in range(2, steps + 2)]
+        _warm_up, *metrics = (stepper.step(step)[0] for step in range(1, steps + 2))
+        # Counting takes time and memory, so it gets a step of its own, last. vLLM's CUDA graphs hide their products.
+        counter = FlopCounterMode(display=False, custom_mapping=_UNCOUNTED)
+        if work.engine == "builtin":
+            with counter:
+                stepper.step(steps + 2)
     phases = [name for name in metrics[0] if name.startswith("time/") and name != "time/step"]
     return {
         "seconds": [line["time/step"] for line in metrics],
