@@ -1,6 +1,6 @@
 """A trainer of your own: SimPO (Meng et al. 2024), preference training that needs no reference model.
 
-swiftrl train plugins=[examples/simpo.py] trainer.name=simpo model=smolvlm_256m data=counting \
+swiftrl train plugins=examples/simpo.py trainer.name=simpo model=smolvlm_256m data=counting \
     model.lora.r=8 optim.lr=2e-4 train.steps=10 eval.max_rows=16
 """
 
