@@ -36,7 +36,22 @@ _GEMMA3 = _DECODER | {
     "vision": _SCALE | _SIGLIP | {"image_size": 448, "patch_size": 14},
 }
 
-SCALE_MODELS: dict[str, dict[str, Any]] = {"qwen3_5": _QWEN3_5, "gemma3": _GEMMA3}
+# Qwen2.5-VL-3B. One vision layer in eight attends to the whole picture, which at 896 pixels is 1,024 tokens.
+_WINDOWED = {"depth": 8, "hidden_size": 320, "intermediate_size": 856, "num_heads": 4, "window_size": 112}
+_QWEN2_5_VL = _SCALE | {
+    "vocab_size": 8192,
+    "tie_word_embeddings": True,
+    "hidden_size": 512,
+    "intermediate_size": 2752,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]},
+    "vision": _SCALE | _WINDOWED | {"fullatt_block_indexes": [7]},
+    "image_processor": {"size": {"shortest_edge": 56**2, "longest_edge": 3584**2}},
+}
+
+SCALE_MODELS: dict[str, dict[str, Any]] = {"qwen2_5_vl": _QWEN2_5_VL, "qwen3_5": _QWEN3_5, "gemma3": _GEMMA3}
 """The arguments of `save_random_model`, by family."""
 BYTES_A_TOKEN = 4
 """Of a real tokenizer. These models' have about one."""

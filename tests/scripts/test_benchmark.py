@@ -3,11 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from PIL import Image
 from timing.context import measure_activations
+from timing.inputs import model_path, rows, system_prompt
 from timing.ours import time_ours
 from timing.theirs import time_trl
 from timing.turns import time_turns
-from timing.work import WORKS, rows
+from timing.work import WORKS
+from transformers import AutoProcessor, AutoTokenizer
 
 from tests.distributed.processes import on_ranks
 
@@ -20,6 +23,37 @@ def test_both_sides_train_the_same_weights(name, tiny, shared_data, tmp_path):
     ours, theirs = time_ours(work, shared_data, tmp_path, 1), time_trl(work, shared_data, tmp_path, 1, 2)
     assert ours["trained"] == theirs["trained"]
     assert len(ours["seconds"]) == len(theirs["seconds"]) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "family", "shape", "expected"),
+    [
+        ("papo-paper", "qwen2_5_vl", {"samples": 2, "tokens": 3, "image_side": 56}, {"response": 18}),
+        ("grpo-text-system", "qwen2", {"prompts": 2, "tokens": 3, "system_tokens": 70}, {"response": 12}),
+        ("grpo-tools", "qwen2", {"prompts": 1, "samples": 2, "tokens": 8}, {"response": 16, "calls": 6}),
+        ("sft-mixed", "qwen2", {"prompts": 4}, {}),
+    ],
+)
+def test_both_sides_count_the_same_tokens_in_a_step(name, family, shape, expected, tiny, shared_data, tmp_path):
+    work = replace(WORKS[name], model=tiny(family), **shape)
+    ours, theirs = time_ours(work, shared_data, tmp_path, 2, flops=False), time_trl(work, shared_data, tmp_path, 2, 1)
+    assert ours["counts"] == theirs["counts"] == ours["counts"] | expected
+    assert ours["trained"] == theirs["trained"]
+    assert len(ours["seconds"]) == len(theirs["seconds"]) == 2
+
+
+@pytest.mark.slow
+def test_the_papers_pictures_reach_the_model_at_their_size(shared_data, tmp_path):
+    work = WORKS["papo-paper"]
+    images = [Image.open(name) for row in rows(work, shared_data, tmp_path) for name in row["images"]]
+    processor = AutoProcessor.from_pretrained(model_path(work, tmp_path)).image_processor
+    assert processor(images, return_tensors="pt")["image_grid_thw"].tolist() == 3 * [[1, 896 // 14, 896 // 14]]
+
+
+def test_the_system_prompt_has_the_works_length(tiny, shared_data):
+    work = replace(WORKS["grpo-text-system"], model=tiny("qwen2"))
+    assert len(AutoTokenizer.from_pretrained(work.model).encode(system_prompt(work, shared_data))) == 1000
 
 
 @pytest.mark.slow
@@ -50,5 +84,5 @@ def test_the_two_forwards_train_the_same_weights_and_the_shared_one_multiplies_l
 
 
 @pytest.mark.parametrize("name", WORKS)
-def test_the_data_fills_every_step(name, shared_data):
-    assert len(rows(WORKS[name], shared_data)) == WORKS[name].prompts
+def test_the_data_fills_every_step(name, shared_data, tmp_path):
+    assert len(rows(WORKS[name], shared_data, tmp_path)) == WORKS[name].prompts
