@@ -48,7 +48,7 @@ def _spread_by_length(conversations: list[dict[str, Any]], count: int) -> list[d
 
 
 def rows(work: Work, data: Path, folder: Path) -> list[dict[str, Any]]:
-    """One step's rows: the file's first with distinct prompts, or for sft a spread. Every timed step trains on these."""
+    """One step's rows: the file's first with distinct prompts, or for sft a spread. Every step trains on these."""
     chosen: dict[str, dict[str, Any]] = {}
     for given in _read(work, data, "train"):
         prompt = given.get("prompt") or given.get("question") or given["problem"].removeprefix("<image>")
