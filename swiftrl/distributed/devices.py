@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
 import resource
 import sys
 from dataclasses import dataclass
@@ -58,6 +60,31 @@ GPU_SIZES = DeviceSizes(
     runtime_bytes=1.5 * GB,
 )
 
+# Dense TFLOP/s from the makers' data sheets, which often print twice as much, for sparse weights. By the words of a
+# card's name: in bfloat16 with float32 sums, and in float32 without TF32.
+_PEAK_TFLOPS: dict[str, tuple[float, float]] = {
+    "B200": (2250, math.nan),
+    "GB200": (2500, math.nan),
+    "H200": (989, math.nan),
+    "H200 NVL": (835, math.nan),
+    "H100": (989, 66.9),
+    "H100 NVL": (835, math.nan),
+    "H100 PCIe": (756, 51.2),
+    "H800": (989, math.nan),
+    "H800 PCIe": (756, math.nan),
+    "H20": (148, math.nan),
+    "A100": (312, 19.5),
+    "A800": (312, math.nan),
+    "L40S": (362, math.nan),
+    "L40": (181, 90.5),
+    "L20": (119.5, math.nan),
+    "L4": (121, 30.3),
+    "RTX 4090": (165.2, 82.6),
+    "MI300X": (1307, math.nan),
+    "MI325X": (1307, math.nan),
+}
+_LESSER_VARIANTS = {"MIG", "Laptop", "D"}
+
 
 def is_gpu(device: torch.device) -> bool:
     return device.type != "cpu"
@@ -70,6 +97,16 @@ def sizes_for(device: torch.device) -> DeviceSizes:
 def may_have_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the kernel is worth trying: older cards lack it, and no card has it for float32."""
     return is_gpu(device) and dtype.itemsize == 2
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The most operations a second in products of this dtype. NaN where that is not known."""
+    words = set(re.findall(r"\w+", _backend(device.type).get_device_properties(device).name if is_gpu(device) else ""))
+    cards = [card for card in _PEAK_TFLOPS if words.issuperset(card.split())]
+    if not cards or words & _LESSER_VARIANTS:
+        return math.nan
+    half, single = _PEAK_TFLOPS[max(cards, key=len)]
+    return 1e12 * (half if dtype.itemsize == 2 else single)
 
 
 def collective_backend(device: torch.device) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import get_scheduler
 
 from swiftrl.config.sections.loop import OptimSettings
-from swiftrl.distributed.devices import is_out_of_memory, peak_bytes
+from swiftrl.distributed.devices import is_out_of_memory, peak_bytes, peak_flops
 from swiftrl.engine.batches.balance import rebalance
 from swiftrl.engine.batches.set_metrics import SetLosses, prompts_by_set
 from swiftrl.engine.context import Context
@@ -21,6 +21,7 @@ from swiftrl.engine.protocol import TrainerProtocol
 from swiftrl.engine.staleness.rollout_queue import RolloutQueue
 from swiftrl.groups import Group
 from swiftrl.messages import UserError, log
+from swiftrl.models.flops import UpdateFlops
 from swiftrl.models.forward.batching import MicroBatch
 
 MOST_SKIPPED = 3
@@ -54,16 +55,20 @@ class Stepper:
     skipped_in_a_row: int = 0
     weights_moved: bool = False
     """Whether the step in progress may have changed them. The loop clears it once that step is whole."""
+    flops: float = 0.0
+    """What this rank's groups have needed in the latest step's updates."""
 
     def __post_init__(self) -> None:
         online = self.context.rollouts is not None and self.context.settings.trainer.data_kind == "prompts"
         self.queue = RolloutQueue(self.context, self.trainer) if online else None
+        self._count_flops = UpdateFlops.of(self.context.models.root)
+        self._peak_flops = peak_flops(self.context.world.device, self.context.strategy.dtype)
 
     def step(self, step: int) -> tuple[dict[str, float], list[Group]]:
         """Collective. The step's metrics, and this rank's groups."""
         context, trainer, settings = self.context, self.trainer, self.context.settings
         world, start = context.world, time.perf_counter()
-        context.step, context.stats = step, Stats()
+        context.step, context.stats, self.flops = step, Stats(), 0.0
         context.timer.seconds.clear()
         per_update = settings.train.prompts_per_update or settings.train.prompts_per_step
         groups = rebalance((self.queue or trainer).collect(step), per_update, world)
@@ -95,7 +100,11 @@ class Stepper:
         seconds = time.perf_counter() - start
         metrics |= {f"time/{phase}": spent for phase, spent in context.timer.seconds.items()}
         metrics |= {"time/step": seconds, "tokens_per_second": tokens / seconds}
-        metrics["memory/peak_gb"] = max(world.gather(peak_bytes(world.device))) / 2**30
+        held, flops, peaks = zip(*world.gather((peak_bytes(world.device), self.flops, self._peak_flops)), strict=True)
+        metrics["throughput/tokens_per_second_per_device"] = tokens / seconds / world.size
+        if sum(flops) > 0 and sum(peaks) > 0:  # Either is NaN where it is not known.
+            metrics["throughput/mfu"] = sum(flops) / metrics["time/update"] / sum(peaks)
+        metrics["memory/peak_gb"] = max(held) / 2**30
         return metrics, groups
 
     def _update(self, groups: list[Group], rates: Mapping[str, float], only: bool) -> tuple[float, float]:
@@ -167,4 +176,6 @@ class Stepper:
         if failures:
             raise failures[0]
         context.stats.absorb(stats)
+        # Ahead of the wait for the loss, so that a GPU is still at work meanwhile.
+        self.flops += self._count_flops(trainer.inputs(groups), trainer.request)
         return float(total)

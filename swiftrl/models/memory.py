@@ -38,12 +38,10 @@ class ModelShape:
     @classmethod
     def of(cls, config: Any) -> "ModelShape":
         """From the config of a language model, or of a vision tower."""
-        layers = getattr(config, "num_hidden_layers", None) or config.depth
-        varied = getattr(config, "is_heterogeneous", False)
-        configs = [config.per_layer_config[index] if varied else config for index in range(layers)]
-        each = [_layer(own, index) for index, own in enumerate(configs)]
+        each = layer_widths(config)
+        layers = len(each)
         means = {name: sum(layer[name] for layer in each) / layers for name in set().union(*each)}
-        heads = min(map(_heads, configs), key=lambda counts: counts[1])
+        heads = min(map(_heads, _layer_configs(config)), key=lambda counts: counts[1])
         return cls(layers, _hidden(config), getattr(config, "vocab_size", 0), heads=heads, **means)
 
     @classmethod
@@ -97,6 +95,11 @@ class ModelShape:
         return round(4 * self.layers * self.state)
 
 
+def layer_widths(config: Any) -> list[Counter[str]]:
+    """For each layer, the widths that `ModelShape` has the means of."""
+    return [_layer(own, index) for index, own in enumerate(_layer_configs(config))]
+
+
 def patches_per_token(config: Any) -> int:
     """How many of the vision tower's tokens make one of a prompt's image tokens."""
     vision = config.vision_config
@@ -109,6 +112,12 @@ def patches_per_token(config: Any) -> int:
 def experts_per_token(config: Any) -> int:
     """0 unless the language model is a mixture."""
     return _stated(config, "num_experts_per_tok", "top_k_experts") * getattr(config, "enable_moe_block", True)
+
+
+def _layer_configs(config: Any) -> list[Any]:
+    layers = getattr(config, "num_hidden_layers", None) or config.depth
+    varied = getattr(config, "is_heterogeneous", False)
+    return [config.per_layer_config[index] if varied else config for index in range(layers)]
 
 
 def _stated(config: Any, *names: str) -> Any:

@@ -86,7 +86,7 @@ class Trained:
     @property
     def results(self):
         """The metrics that do not depend on the machine."""
-        varying = ("time/", "memory/", "tokens_per_second")
+        varying = ("time/", "memory/", "throughput/", "tokens_per_second")
         return [{key: value for key, value in line.items() if not key.startswith(varying)} for line in self.lines]
 
     @property

@@ -50,7 +50,8 @@ def watching(batches):
 
 
 def results(metrics):
-    return {name: value for name, value in metrics.items() if not name.startswith(("time/", "memory/", "tokens_per"))}
+    varying = ("time/", "memory/", "throughput/", "tokens_per_second")
+    return {name: value for name, value in metrics.items() if not name.startswith(varying)}
 
 
 def assert_same_steps(found, expected):

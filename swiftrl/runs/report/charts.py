@@ -22,7 +22,7 @@ _SECTIONS = {
     ),
     "Responses": ("entropy", "kl/*", "response/*", "groups/*", "rollout/*", "logps/*", "logits/*"),
     "Episodes": ("episode/*", "tools/*"),
-    "Speed and memory": ("time/*", "tokens_per_second", "memory/*"),
+    "Speed and memory": ("time/*", "tokens_per_second", "throughput/*", "memory/*"),
 }  # fmt: skip
 _KEY_METRICS = (
     "papo/perception_kl", "vppo/perception_kl", "rewards/margin", "token_accuracy", "tools/calls", "entropy",
@@ -58,6 +58,7 @@ _MEANINGS = {
     "lr": "Learning rate",
     "sets/*/prompts": "This set's prompts in a step",
     "time/*": "Seconds",
+    "throughput/mfu": "Share of the devices' peak rate in the updates",
     "ece@*": "Calibration gap, weighted by bin size",
     "ace@*": "Calibration gap, mean over bins",
     "avg@*": "Mean over a prompt's samples",

@@ -57,7 +57,7 @@ def saved(run):
 
 
 def results(run):
-    varying = ("time/", "memory/", "tokens_per_second")
+    varying = ("time/", "memory/", "throughput/", "tokens_per_second")
     lines = [
         {name: value for name, value in line.items() if not name.startswith(varying)} for line in step_metrics(run)
     ]
