@@ -20,6 +20,7 @@ On a random model of Qwen2.5-VL-3B's shape, with time and peak memory; written f
                         two steps on one GPU, with LoRA, nf4 or all weights, beside `swiftrl check`'s estimate
   ddp-memory, zero3-memory, fsdp2-memory, vllm-memory
                         two steps of papo_qwen_vl on all GPUs, beside the estimate
+  throughput            the same with 16 prompts a GPU in an update: tokens a second a GPU, and MFU beside its goal
 """
 
 import argparse

@@ -59,12 +59,12 @@ class Bench:
     gpu_gb: float
     """Of the smallest GPU; 0 on a CPU."""
 
-    def inputs(self, large: bool) -> Overrides:
+    def inputs(self, large: bool, rows_a_process: int = 2) -> Overrides:
         """The model and the rows, which are written when first asked for."""
         large = large and not self.small
         size = "large" if large else "small"
         rows = Path(self.work, f"{size}-rows")
-        _write_rows(rows, 2 * self.processes, 868 if large else 56)
+        _write_rows(rows, rows_a_process * self.processes, 868 if large else 56)
         return {"model.path": self.model(size), "data.train": rows / "rows.jsonl", "plugins": PLUGIN}
 
     def model(self, kind: str) -> Path:

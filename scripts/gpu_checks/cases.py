@@ -27,6 +27,7 @@ CASES = {
     "grpo-nf4": ("training:trainer", "grpo", True, "nf4"),
     **{f"{name}-memory": ("training:memory", name) for name in STRATEGIES},
     "vllm-memory": ("training:memory", "zero3", True),
+    "throughput": ("training:throughput",),
 }
 
 

@@ -17,6 +17,9 @@ GAP_TOLERANCE = 0.1
 MOVED_KL = 0.1
 # What vLLM is given, and what CUDA, NCCL and the tiny trainer may hold while it sleeps.
 VLLM_GB, ASLEEP_GB = 8, 6
+MFU_GOAL = 0.4
+# The paper's updates of 128 prompts, on 8 GPUs. With fewer, the optimizer and the collectives would take most of one.
+PROMPTS_A_GPU = 16
 NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}
 
 
@@ -121,15 +124,36 @@ def trainer(bench: Bench, name: str, lora: bool = True, quantize: str | None = N
 def memory(bench: Bench, name: str, with_vllm: bool = False) -> str:
     engine = _with_vllm(bench) if with_vllm else {}
     settings = _recipe(bench, name, large=True) | engine | {"model.dtype": "bfloat16", "train.steps": 2}
-    estimate, label = bench.estimate(settings), "all weights"
-    # A run that barely fits may fail by fragmentation, which would say nothing about the strategy.
-    if estimate["memory_gb"] > 0.9 * estimate["capacity_gb"]:
-        label = f"LoRA, as all weights would take {estimate['memory_gb']:.0f} GiB"
-        settings["model.lora.r"] = 16
-        estimate = bench.estimate(settings)
+    label, settings, estimate = _fitted(bench, settings)
     figures = _measure(bench, f"{'vllm' if with_vllm else name}-memory", settings, estimate)
     caveat = "; the peak counts vLLM's share also while it sleeps" if with_vllm and bench.gpu_gb else ""
     return f"{label}: {figures}{caveat}"
+
+
+def throughput(bench: Bench) -> str:
+    """Of the second step, since the first warms up."""
+    each = 2 if bench.small else PROMPTS_A_GPU
+    settings = _recipe(bench, "fsdp2", large=True) | bench.inputs(True, each) | {"model.dtype": "bfloat16"}
+    settings |= dict.fromkeys(["train.prompts_per_step", "train.prompts_per_update"], each * bench.processes)
+    settings |= {"train.steps": 2} | (_with_vllm(bench) if bench.gpu_gb and find_spec("vllm") else {})
+    label, settings, estimate = _fitted(bench, settings)
+    last = _two_steps(bench, "throughput", settings, estimate)[-1]
+    mfu = f"{last['throughput/mfu']:.1%}" if "throughput/mfu" in last else "unknown on this device"
+    return (
+        f"{label}; rollout.engine={settings['rollout.engine']}: "
+        f"{last['throughput/tokens_per_second_per_device']:,.0f} tokens a second a device, "
+        f"MFU {mfu} (goal: {MFU_GOAL:.0%} on H100s); step {last['time/step']:.2f} s, update {last['time/update']:.2f} s"
+    )
+
+
+def _fitted(bench: Bench, settings: Overrides) -> tuple[str, Overrides, dict]:
+    """What is trained, the settings for it, and their estimate."""
+    estimate = bench.estimate(settings)
+    # A run that barely fits may fail by fragmentation, which would say nothing about the strategy.
+    if estimate["memory_gb"] <= 0.9 * estimate["capacity_gb"]:
+        return "all weights", settings, estimate
+    settings = settings | {"model.lora.r": 16}
+    return f"LoRA, as all weights would take {estimate['memory_gb']:.0f} GiB", settings, bench.estimate(settings)
 
 
 def _recipe(bench: Bench, name: str, large: bool) -> Overrides:
@@ -181,11 +205,17 @@ def _difference(steps: Steps, alone: Steps) -> float:
     return max(differences)
 
 
-def _measure(bench: Bench, name: str, settings: Overrides, estimate: dict) -> str:
+def _two_steps(bench: Bench, name: str, settings: Overrides, estimate: dict) -> Steps:
     if not estimate["fits"]:
         raise Skipped(f"it would take {estimate['memory_gb']:.0f} GiB of {estimate['capacity_gb']:.0f}")
     # A checkpoint of all the large model's weights would take 45 GB of disk.
     steps = bench.train(name, settings, ends_with="gpu_check ends this run", GPU_CHECK_END_AT="2")
+    _sound(steps, 2, GAP_TOLERANCE)
+    return steps
+
+
+def _measure(bench: Bench, name: str, settings: Overrides, estimate: dict) -> str:
+    steps = _two_steps(bench, name, settings, estimate)
     gap, last = _sound(steps, 2, GAP_TOLERANCE), steps[-1]
     return (
         f"estimate {estimate['memory_gb']:.1f} GiB, peak {last['memory/peak_gb']:.1f}; step {last['time/step']:.2f} s, "

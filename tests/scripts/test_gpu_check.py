@@ -151,3 +151,13 @@ def test_lora_stands_in_where_all_weights_barely_fit(monkeypatch, bench, all_wei
     monkeypatch.setattr(Bench, "estimate", estimate)
     monkeypatch.setattr(Bench, "train", lambda *_, **__: [step, step])
     assert run_case("ddp-memory", bench)[1].startswith(f"{label}: estimate")
+
+
+@pytest.mark.parametrize(("known", "shown"), [({"throughput/mfu": 0.3125}, "31.2%"), ({}, "unknown on this device")])
+def test_throughput_is_shown_beside_its_goal(monkeypatch, bench, known, shown):
+    step = {"step": 1, "loss": 0.1, "grad_norm": 2.0, "updates/skipped": 0, "time/step": 2, "time/update": 1}
+    step |= {"throughput/tokens_per_second_per_device": 2100.4, **known}
+    monkeypatch.setattr(Bench, "inputs", lambda *_: {})
+    monkeypatch.setattr(Bench, "estimate", lambda *_: {"memory_gb": 46, "capacity_gb": 79, "fits": True})
+    monkeypatch.setattr(Bench, "train", lambda *_, **__: [step, step])
+    assert f"2,100 tokens a second a device, MFU {shown} (goal: 40% on H100s)" in run_case("throughput", bench)[1]
