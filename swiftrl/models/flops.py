@@ -64,10 +64,11 @@ def _products(root: nn.Module, prefix: str, after_trained: bool) -> Iterator[_Pr
 
 def _routed_share(product: _Product, config: Any) -> float:
     """The share of the tokens that a weight sees. NaN for an expert whose routing the config does not state."""
-    if not (".experts." in product.name or (len(product.shape) == 3 and "moe" in product.name)):
-        return 1
     stated = (getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
     experts, chosen = next(filter(None, stated), None), experts_per_token(config)
+    stacked = len(product.shape) == 3 and (product.shape[0] == experts or "moe" in product.name)
+    if not stacked and ".experts." not in product.name:
+        return 1
     return chosen / experts if chosen and isinstance(experts, int) else math.nan
 
 

@@ -40,7 +40,7 @@ class ModelShape:
         """From the config of a language model, or of a vision tower."""
         each = layer_widths(config)
         layers = len(each)
-        means = {name: sum(layer[name] for layer in each) / layers for name in set().union(*each)}
+        means: dict[str, Any] = {name: sum(layer[name] for layer in each) / layers for name in set().union(*each)}
         heads = min(map(_heads, _layer_configs(config)), key=lambda counts: counts[1])
         return cls(layers, _hidden(config), getattr(config, "vocab_size", 0), heads=heads, **means)
 
