@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from swiftrl.api.evaluate.target import find_targets
 from swiftrl.api.notes import showing_notes
-from swiftrl.api.preflight import check_anywhere, check_training
+from swiftrl.api.preflight import check_dry_run, check_training
 from swiftrl.api.python_values import plain_overrides
 from swiftrl.api.saved_run import find_saved_run
 from swiftrl.config.secrets import hiding_secrets
@@ -26,11 +26,12 @@ def train(*arguments: str, overrides: Mapping[str, Any] | None = None) -> Path:
     `arguments` are the command line's, such as "recipe=papo_smolvlm". `overrides` holds typed values by dotted key,
     and also a `datasets.Dataset` or a list of rows for a source, and a function for a reward, a tool or an interaction.
     """
-    from swiftrl.api.train import run_training
-
     with showing_notes(), hiding_secrets(), plain_overrides(overrides) as values:
         job = compose_run(arguments, values)
-        check_training(job.settings)
+        check_training(job)
+
+        from swiftrl.api.train import run_training
+
         return run_training(job)
 
 
@@ -41,21 +42,24 @@ def evaluate(
 
     `arguments` are a run or a checkpoint, or several to compare, and then any "key=value"; or those of `train`.
     """
-    from swiftrl.api.evaluate.comparison import evaluate_targets
-
     with showing_notes(), hiding_secrets(), plain_overrides(overrides) as values:
-        return evaluate_targets(find_targets(arguments, values), corrupt_images)
+        targets = find_targets(arguments, values)
+
+        from swiftrl.api.evaluate.comparison import evaluate_targets
+
+        return evaluate_targets(targets, corrupt_images)
 
 
 def check(*arguments: str, overrides: Mapping[str, Any] | None = None, gpu_gb: float | None = None) -> dict[str, Any]:
     """Try all of `train` that needs no weights, and return what `swiftrl check --json` prints."""
-    from swiftrl.api.check.dry_run import check_job
-
     if gpu_gb is not None and not 0 < gpu_gb < math.inf:
         raise UserError("gpu_gb is the memory of one GPU, such as 80.")
     with showing_notes(), hiding_secrets(), plain_overrides(overrides) as values:
         job = compose_run(arguments, values)
-        check_anywhere(job.settings)
+        check_dry_run(job.settings)
+
+        from swiftrl.api.check.dry_run import check_job
+
         return dict(json.loads(check_job(job, gpu_gb).as_json()))
 
 

@@ -3,7 +3,9 @@
 from importlib.util import find_spec
 
 from swiftrl.config.cross_checks import require_training_data
+from swiftrl.config.job import Job
 from swiftrl.config.settings import Settings
+from swiftrl.distributed.launch.environment import job_size, with_slurm_nodes
 from swiftrl.distributed.strategies.zero_config import users_config
 from swiftrl.environments.addresses import check_addresses
 from swiftrl.messages import UserError
@@ -48,10 +50,21 @@ def _check_bitsandbytes(settings: Settings) -> None:
         )
 
 
-def check_training(settings: Settings) -> None:
-    check_anywhere(settings)
+def check_machine(settings: Settings) -> None:
     if missing := missing_requirements(settings):
         raise UserError(missing[0])
+
+
+def check_training(job: Job) -> None:
+    check_anywhere(job.settings)
+    if not _has_peers(job.settings):
+        _check_data(job.settings, train=True, job=job)
+    check_machine(job.settings)
+
+
+def check_dry_run(settings: Settings) -> None:
+    check_anywhere(settings)
+    _check_data(settings, train=True)
 
 
 def check_evaluation(settings: Settings) -> None:
@@ -59,7 +72,19 @@ def check_evaluation(settings: Settings) -> None:
         raise UserError("data.eval is not set, so there is nothing to score. Add data.eval=FILE, or a hub set.")
     check_rewards(settings.rewards)
     check_addresses(settings.environment)
+    if not _has_peers(settings):
+        _check_data(settings, train=False)
     # `requires` is what training needs, and an evaluation writes to no tracker.
     untracked = settings.log.model_copy(update={"to": []})
-    if missing := missing_requirements(settings.model_copy(update={"requires": None, "log": untracked})):
-        raise UserError(missing[0])
+    check_machine(settings.model_copy(update={"requires": None, "log": untracked}))
+
+
+def _has_peers(settings: Settings) -> bool:
+    """Other ranks or nodes would wait for a process that left before it had joined them."""
+    return job_size(settings.launch) > 1 or with_slurm_nodes(settings.launch).nodes > 1
+
+
+def _check_data(settings: Settings, train: bool, job: Job | None = None) -> None:
+    from swiftrl.api.check.data_mistakes import refuse_data_mistakes
+
+    refuse_data_mistakes(settings, train, job)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from swiftrl.api.preflight import check_anywhere
+from swiftrl.api.preflight import check_dry_run
 from swiftrl.config.secrets import redact
 from swiftrl.messages import UserError
 from swiftrl.runs.revised_recipes import compose_run
@@ -36,7 +36,7 @@ def run(arguments: list[str]) -> int:
     # Whatever a plugin or a reward prints is no part of the result.
     with redirect_stdout(sys.stderr):
         job = compose_run(rest)
-        check_anywhere(job.settings)
+        check_dry_run(job.settings)
 
         from swiftrl.api.check.dry_run import check_job
 

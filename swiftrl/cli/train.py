@@ -2,7 +2,7 @@
 
 import argparse
 
-from swiftrl.api.preflight import check_training
+from swiftrl.api.preflight import check_anywhere, check_machine, check_training
 from swiftrl.distributed.failure import reporting_failure
 from swiftrl.runs.revised_recipes import compose_run
 
@@ -35,13 +35,15 @@ def run(arguments: list[str]) -> int:
             print("---\n".join(job.as_yaml() for _, job in jobs), end="")
             return 0
         for _, job in jobs:
-            check_training(job.settings)
+            # Each job checks its own data, which an earlier one may write.
+            check_anywhere(job.settings)
+            check_machine(job.settings)
         return run_jobs([job_arguments for job_arguments, _ in jobs])
     job = compose_run(settings)
     if options.cfg:
         print(job.as_yaml(), end="")
         return 0
-    check_training(job.settings)
+    check_training(job)
 
     from swiftrl.distributed.launch.launcher import spawn_if_needed
 

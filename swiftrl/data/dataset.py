@@ -1,24 +1,28 @@
 """The usable rows of a set, each decoded and encoded when it is asked for."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from swiftrl.config.sections.data import SetEntry
 from swiftrl.data.digests import digest
-from swiftrl.data.encode.encoder import Encoder
-from swiftrl.data.faults import BadRow
+from swiftrl.data.faults import BadRow, UnusableRow
 from swiftrl.data.rows.layout.columns import ColumnLayout
 from swiftrl.data.rows.reader import RowReader
 from swiftrl.data.rows.turns import carried_images, carrying
 from swiftrl.groups import Example, Group
 from swiftrl.messages import UserError
 from swiftrl.runs.records import Skipped
+
+if TYPE_CHECKING:
+    from swiftrl.data.encode.encoder import Encoder
 
 
 class RowWentBad(UserError):
@@ -36,8 +40,11 @@ class TableSlice(NamedTuple):
 
 
 class Dataset:
-    def __init__(self, parts: Sequence[TableSlice], facts: np.ndarray, encoder: Encoder, encoding: str) -> None:
-        """`facts` is what checking found for each row, with its `key`, which counts through the parts' rows."""
+    def __init__(self, parts: Sequence[TableSlice], facts: np.ndarray, encoder: Encoder | None, encoding: str) -> None:
+        """`facts` is what checking found for each row, with its `key`, which counts through the parts' rows.
+
+        Without an encoder it gives no groups.
+        """
         self._parts, self._keys, self._encoder = parts, facts["key"].copy(), encoder
         self._starts = np.cumsum([0, *(len(part.rows) for part in parts)])
         self._facts, self._encoding = facts, encoding
@@ -81,7 +88,7 @@ class Dataset:
         given = [entry.own.weight for entry in self.entries.values()]
         return [weight or 1.0 for weight in given] if any(given) else None
 
-    def by_set(self) -> Iterator[tuple[SetEntry, "Dataset"]]:
+    def by_set(self) -> Iterator[tuple[SetEntry, Dataset]]:
         for name, rows in self.sets.items():
             facts = self._facts[rows.start : rows.stop]
             is_all = len(rows) == len(self)
@@ -92,7 +99,7 @@ class Dataset:
         for index in range(0, len(self), -(-len(self) // count) or 1):
             (reader, *_), number = self._locate(index)
             record = next(reader.table.records(number, number + 1))
-            with suppress(BadRow):  # `example` reports it.
+            with suppress(BadRow, UnusableRow):  # `example` reports it.
                 yield f"{reader.table.name} {record.place}", reader.layout, reader.read(record).columns
 
     def example(self, index: int, with_images: bool = True) -> Example:
@@ -120,6 +127,7 @@ class Dataset:
         return replace(example, teacher=replace(example, messages=row.teacher[0], images=teachers, originals=()))
 
     def group(self, index: int) -> Group:
+        assert self._encoder is not None
         example = self.example(index)
         try:
             if example.continuations:

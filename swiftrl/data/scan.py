@@ -1,5 +1,7 @@
 """Reading every row once before training: is it sound, and how long is it?"""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import multiprocessing
@@ -13,22 +15,24 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 from swiftrl.config.cache_folder import cache_folder
 from swiftrl.data.digests import code_digest, digest, file_state
-from swiftrl.data.encode.encoder import Encoder
 from swiftrl.data.faults import BadRow, UnusableRow
 from swiftrl.data.files.formats import Record
-from swiftrl.data.rows.reader import RowReader
+from swiftrl.data.rows.reader import Row, RowReader
 from swiftrl.data.rows.turns import carried_images, carrying, message_text
 from swiftrl.messages import UserError, log
 from swiftrl.runs.storage import atomic_write
+
+if TYPE_CHECKING:
+    from swiftrl.data.encode.encoder import Encoder
 
 FACTS = np.dtype(
     [
@@ -60,12 +64,12 @@ def scan_rows(reader: RowReader, rows: range, encoder: Encoder, encoding: str, s
     """From the cache, if neither the rows, their image files nor the encoding have changed."""
     key = digest(reader.fingerprint, reader.images, rows.start, rows.stop, encoding, code_digest())
     path = cache_folder("checked") / f"{key}.npz"
-    checked = _recall(path)
+    checked = recall(path)
     if checked is None:
         checked = _joined(_check_chunks(reader, rows, encoder, skip_bad))
         # A download that failed may work the next time.
         if not (reader.images.fetch_urls and any(bad for *_, bad in checked.faults)):
-            _remember(path, checked)
+            remember(path, checked)
     if not skip_bad:
         _refuse_bad_rows(reader, checked)
     return checked
@@ -74,7 +78,11 @@ def scan_rows(reader: RowReader, rows: range, encoder: Encoder, encoding: str, s
 def _refuse_bad_rows(reader: RowReader, checked: ScanResult) -> None:
     for _, place, reason, bad in checked.faults:
         if bad:
-            raise UserError(f"{reader.table.name} {place}: {reason}. Fix the row, or set data.on_bad_row=skip.")
+            raise bad_row_error(reader, place, reason)
+
+
+def bad_row_error(reader: RowReader, place: str, reason: str) -> UserError:
+    return UserError(f"{reader.table.name} {place}: {reason}. Fix the row, or set data.on_bad_row=skip.")
 
 
 def _check_chunks(reader: RowReader, rows: range, encoder: Encoder, skip_bad: bool) -> Iterator[ScanResult]:
@@ -117,6 +125,8 @@ _adopted: tuple[RowReader, Encoder]
 
 
 def _adopt(reader: RowReader, encoder: Encoder) -> None:
+    import torch
+
     global _adopted
     _adopted = reader, encoder
     # The parent's thread pools did not come along, and waiting for them would hang.
@@ -138,8 +148,8 @@ def _check_chunk(reader: RowReader, encoder: Encoder, chunk: range) -> ScanResul
     return checked
 
 
-def _check_row(reader: RowReader, encoder: Encoder, record: Record, checked: ScanResult) -> tuple[int, ...]:
-    row = reader.read(record)
+def inspect_images(reader: RowReader, row: Row, checked: ScanResult) -> tuple[list[tuple[int, int]], bytes, bytes]:
+    """The sizes of all a row's images; the digests of its prompt's; and those of its files. Raises BadRow."""
     sizes: list[tuple[int, int]] = []
     pictures, files = b"", b""
     later = [image for turns in row.continuations for image in carried_images(turns)]
@@ -152,6 +162,12 @@ def _check_row(reader: RowReader, encoder: Encoder, record: Record, checked: Sca
         pictures += contents if len(sizes) < len(row.images) else b""
         sizes.append(size)
         files += contents if isinstance(found, Path) else b""
+    return sizes, pictures, files
+
+
+def _check_row(reader: RowReader, encoder: Encoder, record: Record, checked: ScanResult) -> tuple[int, ...]:
+    row = reader.read(record)
+    sizes, pictures, files = inspect_images(reader, row, checked)
     own, rest = sizes[: len(row.images)], iter(sizes[len(row.images) :])
     if continuations := [carrying(turns, rest) for turns in row.continuations]:
         prompt, responses = encoder.conversation_lengths(row.messages, own, continuations, row.columns, row.doubts)
@@ -193,13 +209,13 @@ def _files_state(files: list[str]) -> str:
     return digest([file_state(file) for file in files])
 
 
-def _remember(path: Path, checked: ScanResult) -> None:
+def remember(path: Path, checked: ScanResult) -> None:
     rest = json.dumps([checked.faults, checked.doubts, checked.files, _files_state(checked.files)])
     with atomic_write(path) as partial, partial.open("wb") as file:
         np.savez(file, facts=checked.facts, rest=np.frombuffer(rest.encode(), np.uint8))
 
 
-def _recall(path: Path) -> ScanResult | None:
+def recall(path: Path) -> ScanResult | None:
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
         faults, doubts, files, state = json.loads(stored["rest"].tobytes())
         if state == _files_state(files):

@@ -1,6 +1,5 @@
 """A run's training and evaluation sets, checked once for the whole job."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -8,21 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from swiftrl.config.cross_checks import require_training_data
-from swiftrl.config.methods import SftSettings, teacher_of
 from swiftrl.config.sections.data import SetEntry
 from swiftrl.config.settings import Settings
 from swiftrl.data.dataset import Dataset, TableSlice
 from swiftrl.data.encode.encoder import Encoder
-from swiftrl.data.files.archives import is_archive, unpacked
-from swiftrl.data.files.formats import Table, open_file
-from swiftrl.data.files.hub import open_hub
-from swiftrl.data.files.sources import Source, resolve
+from swiftrl.data.opening import layout_warnings, open_set
 from swiftrl.data.row_history import keep_places
-from swiftrl.data.rows.layout.columns import header_names
-from swiftrl.data.rows.reader import RowReader
 from swiftrl.data.scan import scan_rows
 from swiftrl.data.selection import hold_out, select
-from swiftrl.data.tasks import TASKS
 from swiftrl.distributed.world import World
 from swiftrl.messages import UserError, log
 from swiftrl.runs.records import Skipped
@@ -128,12 +120,7 @@ def _open_everywhere(entry: SetEntry, settings: Settings, encoder: Encoder, worl
     title = entry.title
 
     def open_parts() -> list[str]:
-        try:
-            parts.extend(_parts(entry, settings, encoder))
-        except UserError as error:
-            raise UserError(_with_own_keys(str(error), entry)) from error
-        if not parts:
-            raise UserError(f"{title} selects no rows: {entry.own.path}. Check the file and any slice.")
+        parts.extend(open_set(entry, settings, encoder.has_template))
         return [part.reader.fingerprint for part in parts]
 
     expected = world.on_main(open_parts)
@@ -145,40 +132,6 @@ def _open_everywhere(entry: SetEntry, settings: Settings, encoder: Encoder, worl
         fault = f"On rank {world.rank}: {error}"
     if fault := next(filter(None, world.gather(fault)), None):
         raise UserError(fault)
-    for part in parts:
-        for warning in part.reader.layout.warnings:
-            log.warning(f"{part.reader.table.name}: {_with_own_keys(warning, entry)}.")
+    for warning in layout_warnings(parts):
+        log.warning(warning)
     return parts
-
-
-def _with_own_keys(message: str, entry: SetEntry) -> str:
-    """A named set's fault is mended there, not for all the sets."""
-    if entry.name:
-        message = message.replace("data.columns", f"{entry.title}.columns")
-    return message.replace("data.prompt_template", entry.key_of("prompt_template"))
-
-
-def _parts(entry: SetEntry, settings: Settings, encoder: Encoder) -> Iterator[TableSlice]:
-    for source in resolve(entry.own.path, entry.for_eval):
-        tables = _tables(source, entry, settings)
-        if not any(map(len, tables)):
-            raise UserError(f"{entry.title}: {source.text} has no rows.")
-        root = entry.data.image_root or ""
-        images = unpacked(root, source, entry.key_of("image_root")) if is_archive(root) else None
-        wanted, offset = source.rows(sum(map(len, tables))), 0
-        for table in tables:
-            if rows := range(max(wanted.start - offset, 0), min(wanted.stop - offset, len(table))):
-                last_turn = isinstance(settings.trainer, SftSettings) and settings.trainer.turns == "last"
-                kind, teacher = settings.trainer.data_kind, teacher_of(settings.trainer)
-                reader = RowReader(table, entry.data, kind, encoder.has_template, last_turn, teacher, images)
-                yield TableSlice(reader, rows, entry)
-            offset += len(table)
-
-
-def _tables(source: Source, entry: SetEntry, settings: Settings) -> list[Table]:
-    if source.builtin:
-        return [TASKS[source.builtin](source.split or "train", settings.trainer.data_kind)]
-    if source.hub:
-        return [open_hub(source, entry.for_eval)]
-    headers = header_names(entry.data.columns)
-    return [open_file(path, source.name or str(path), headers, source.image_folder) for path in source.files]

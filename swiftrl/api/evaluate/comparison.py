@@ -1,15 +1,14 @@
 """Several runs or checkpoints on the same rows, each against the first."""
 
 import gc
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from swiftrl.api.evaluate.bootstrap import interval
 from swiftrl.api.evaluate.run import Scores, resamples, run_evaluation, score
 from swiftrl.api.evaluate.target import EvalTarget
+from swiftrl.api.notes import without_notes
 from swiftrl.api.setup import load_encoder, prepare_data
 from swiftrl.config.idle_settings import samples_responses
 from swiftrl.config.methods import DistillSettings
@@ -82,22 +81,11 @@ def _require_same_rows(targets: Sequence[EvalTarget]) -> None:
 def _held_out(target: EvalTarget) -> dict[str, Dataset]:
     settings = target.settings
     try:
-        with _without_notes():
+        with without_notes():  # They come when the run is scored.
             return prepare_data(settings, load_encoder(settings), join(settings.launch), train=False).eval
     except UserError as error:
         error.args = (f"{target.name}: {error}",)
         raise
-
-
-@contextmanager
-def _without_notes() -> Iterator[None]:
-    """They come when the run is scored."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
 
 
 def _mismatch(first: Dataset, other: Dataset, same_kind: bool) -> str | None:

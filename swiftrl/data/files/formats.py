@@ -51,6 +51,10 @@ class Table(ABC):
     @abstractmethod
     def records(self, start: int, stop: int) -> Iterator[Record]: ...
 
+    def first_fault(self, rows: range) -> Record | None:
+        """The first of these that could not be parsed, found without reading the others."""
+        return None
+
 
 class ArrowTable(Table):
     def __init__(self, name: str, digest: str, folder: Path | None, rows: pa.Table) -> None:
@@ -83,6 +87,13 @@ class TextTable(ArrowTable):
     def records(self, start: int, stop: int) -> Iterator[Record]:
         for stored in self._values(start, stop):
             yield Record(f"line {stored['line']}", json.loads(stored["json"]), stored["fault"])
+
+    def first_fault(self, rows: range) -> Record | None:
+        faults = pc.indices_nonzero(self.rows["fault"].slice(rows.start, len(rows)).is_valid())
+        if not len(faults):
+            return None
+        row = rows[faults[0].as_py()]
+        return next(self.records(row, row + 1))
 
 
 def open_file(path: Path, name: str, headers: Collection[str], image_folder: Path | None = None) -> ArrowTable:
