@@ -10,6 +10,8 @@ from swiftrl.groups import Group
 from swiftrl.models.forward.token_tree import TokenTree
 
 _LEAST = 256
+# Attention copies a common start's keys and values for each segment below it. So many take a token's memory.
+_COPIES_A_TOKEN = 16
 
 
 @dataclass
@@ -17,7 +19,7 @@ class TokenBudget:
     """A process's tokens in a micro-batch."""
 
     limit: int
-    """Of `forward_tokens`. A group above this is split, where it may be."""
+    """Of `forward_tokens`, less most of a start that prompts share. A group above this is split, where it may be."""
     target: int
     """Groups are put together up to this, not counting what they share."""
 
@@ -65,13 +67,24 @@ def forward_tokens(groups: Sequence[Group], shared: bool) -> int:
     return len(rows) * max(rows, default=0)
 
 
-def _grow(tree: TokenTree, group: Group) -> int:
-    """Add the group, and return the tree's tokens less those of its prompt that were there already."""
-    before, prompt = len(tree), tree.add([group.prompt])
-    common = before + len(group.prompt) - len(tree)
-    for response in group.responses:
-        tree.add(response.pieces(), prompt)
-    return len(tree) - common
+class _Load:
+    """What the groups of a micro-batch weigh, where what they begin with in common is computed once."""
+
+    def __init__(self, image_token: int | None) -> None:
+        self.tree, self.spared = TokenTree(image_token), 0.0
+        self.prompts: set[Hashable] = set()
+
+    def add(self, group: Group, room: int, target: int) -> bool:
+        """Whether they still fit with this one. `room` is what their `forward_tokens` leave of the limit."""
+        before, prompt = len(self.tree), self.tree.add([group.prompt])
+        common = before + len(group.prompt) - len(self.tree)
+        for response in group.responses:
+            self.tree.add(response.pieces(), prompt)
+        if group.prompt.signature not in self.prompts:
+            self.prompts.add(group.prompt.signature)
+            self.spared += common * max(0, 1 - (1 + len(group.responses)) / _COPIES_A_TOKEN)
+        # Another micro-batch would compute the common start again, so a long one is worth more tokens.
+        return room + self.spared >= 0 and len(self.tree) - common <= max(target, 2 * common)
 
 
 def _parts(group: Group, limit: int, shared: bool) -> Iterator[Group]:
@@ -99,14 +112,14 @@ def micro_batches(
     for index, group in enumerate(groups):
         by_prompt.setdefault(group.prompt.signature, []).append(index)
     batches: list[MicroBatch] = []
-    tree = TokenTree(image_token)
+    load = _Load(image_token)
     for owner in (index for indices in by_prompt.values() for index in indices):
         whole = not split or forward_tokens([groups[owner]], shared) <= limit
         for part in [groups[owner]] if whole else _parts(groups[owner], limit, shared):
-            tokens = forward_tokens([*batches[-1].groups, part], shared) if batches else limit + 1
-            if tokens > limit or (_grow(tree, part) if shared else tokens) > target:
+            tokens = forward_tokens([*batches[-1].groups, part], shared) if batches else 0
+            if not batches or not (load.add(part, limit - tokens, target) if shared else tokens <= min(limit, target)):
                 batches.append(MicroBatch())
-                _grow(tree := TokenTree(image_token), part)
+                (load := _Load(image_token)).add(part, limit, target)
             batches[-1].groups.append(part)
             batches[-1].owners.append(owner)
     return batches

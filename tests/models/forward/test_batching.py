@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -45,7 +46,17 @@ def test_observations_count():
     assert (forward_tokens(groups, shared=True), forward_tokens(groups, shared=False)) == (10 + 7 + 1, 2 * 17)
 
 
-def test_a_common_start_counts_against_the_limit_and_not_against_the_target():
-    groups = [Group(None, Prompt(torch.tensor([0] * 320 + [row] * 9)), (episode([row]),)) for row in range(1, 9)]
-    for budget, sizes in ((TokenBudget(4096, 50), [5, 3]), (TokenBudget(700, 50), [2] * 4)):
-        assert [len(batch.groups) for batch in micro_batches(groups, budget, shared=True, split=False)] == sizes
+@pytest.mark.parametrize(
+    ("start", "limit", "sizes"),
+    [
+        # A group has 10 tokens of its own, and its two copies of the start weigh an eighth of that.
+        (320, 4096, [8]),
+        (320, 330 + 2 * (10 + 40), [3, 3, 2]),
+        (320, 330 + 2 * (10 + 40) - 1, [2] * 4),
+        (32, 4096, [6, 2]),
+        (0, 4096, [5, 3]),
+    ],
+)
+def test_a_common_start_counts_little_against_the_limit_and_raises_the_target(start, limit, sizes):
+    groups = [Group(None, Prompt(torch.tensor([0] * start + [row] * 9)), (episode([row]),)) for row in range(1, 9)]
+    assert [len(batch.groups) for batch in micro_batches(groups, TokenBudget(limit, 50), True, split=False)] == sizes
