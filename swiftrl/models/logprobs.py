@@ -120,7 +120,11 @@ def _joined(own: list[Tensor], peak: Tensor, log_total: Tensor, window: Window) 
 
 
 class _ChunkedScores(torch.autograd.Function):
-    """The backward pass computes each chunk's logits again, but for the last chunk, whose softmax is kept."""
+    """The backward pass computes each chunk's logits again, but for the last chunk, whose softmax is kept.
+
+    Where only the plain log-probs and only the states take a gradient, as under LoRA, a token's is a multiple of one
+    vector. The forward then makes that, and no logits are computed twice.
+    """
 
     @staticmethod
     def forward(
@@ -143,7 +147,9 @@ class _ChunkedScores(torch.autograd.Function):
         is_split, held, targets = window.axis.size > 1, window.holds(targets), window.local(targets)
         cast = [None if tensor is None else tensor.to(states.dtype) for tensor in (weight, bias)]
         divergence = logprobs.new_zeros(0 if target is None else len(states))
-        ctx.kept = None
+        plain = not (is_split or entropy_gradient or target or distribution.softcap or any(ctx.needs_input_grad[1:3]))
+        plain = plain and with_gradient and len(chunks) > 1 and chunks[0][1] is None
+        ctx.kept, directions = None, torch.empty_like(states) if plain else None
         for rows, support in chunks:
             logits = distribution.logits(linear(states[rows], *cast))  # type: ignore[arg-type]
             mean_logits[rows] = logits.mean(-1)
@@ -160,10 +166,14 @@ class _ChunkedScores(torch.autograd.Function):
                 divergence[rows] = target.divergence(
                     over_all_windows(every, logits, window.axis), target.logprobs(rows)
                 )
-            if with_gradient:
-                ctx.kept = every
             probabilities = torch.exp(every, out=logits)
-            entropy[rows] = -probabilities.mul_(every).sum(-1)
+            if directions is None:
+                ctx.kept = every if with_gradient else None
+                entropy[rows] = -probabilities.mul_(every).sum(-1)
+            else:
+                entropy[rows] = -every.mul_(probabilities).sum(-1)
+                probabilities.scatter_add_(1, targets[rows, None], probabilities.new_full((len(every), 1), -1))
+                directions[rows] = probabilities.to(states.dtype) @ cast[0]  # type: ignore[operator]
         if is_split and chunks:
             own = [logprobs.where(held, -torch.inf), log_mass, entropy, mean_logits * window.width / window.total]
             joined, log_share = _joined([*own, likeliest * held], peak, log_total, window)
@@ -171,7 +181,8 @@ class _ChunkedScores(torch.autograd.Function):
             log_mass = log_mass if chunks[0][1] is None else support_mass
             divergence = divergence if target is None else window.axis.sum(divergence)
         likeliest = likeliest if with_likeliest else likeliest.new_zeros(0)
-        ctx.save_for_backward(states, weight, bias, targets, held, log_mass - log_share, log_share)
+        saved = (states, weight, bias, targets, held, log_mass - log_share, log_share)
+        ctx.save_for_backward(*saved if directions is None else [directions])
         ctx.chunks, ctx.distribution, ctx.axis, ctx.target = chunks, distribution, window.axis, target
         ctx.entropy = entropy.clone() if entropy_gradient else None
         ctx.mark_non_differentiable(
@@ -181,10 +192,13 @@ class _ChunkedScores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, bias, targets, held, log_mass, log_share = ctx.saved_tensors
+        distribution, saved = ctx.distribution, ctx.saved_tensors
+        factor = distribution.scale / distribution.temperature
+        if len(saved) == 1:
+            return (saved[0] * ((gradients[0] + gradients[1]) * -factor)[:, None]).to(saved[0].dtype), *[None] * 10
+        states, weight, bias, targets, held, log_mass, log_share = saved
         given = torch.stack([*gradients[:3], gradients[0] if ctx.target is None else gradients[5]])
         whole, within, to_entropy, to_divergence = ctx.axis.sum(given) if ctx.chunks else given
-        distribution = ctx.distribution
         cast_weight, cast_bias = (None if tensor is None else tensor.to(states.dtype) for tensor in (weight, bias))
         assert cast_weight is not None
         to_states = torch.empty_like(states)
@@ -198,7 +212,6 @@ class _ChunkedScores(torch.autograd.Function):
                 every = distribution.logprobs(logits)
 
             # d log p(target) / d logits = one-hot - p, with p renormalised over the support for the second output.
-            factor = distribution.scale / distribution.temperature
             both = (whole[rows] + within[rows]) * factor
             of_p = (both if support is None else whole[rows] * factor)[:, None]
             if support is not None:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 from trl.kernels import ChunkedLogProbFunction
 
 from swiftrl.distributed import devices
@@ -70,9 +71,11 @@ def problem():
 @pytest.mark.parametrize("chunk", [1, 4, TOKENS])
 @pytest.mark.parametrize("with_support", [False, True])
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
-def test_chunks_equal_ordinary_autograd(problem, distribution, with_support, chunk, monkeypatch):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_chunks_equal_ordinary_autograd(problem, frozen, distribution, with_support, chunk, monkeypatch):
     monkeypatch.setattr(devices, "CPU_SIZES", replace(devices.CPU_SIZES, logits_chunk=chunk * VOCABULARY))
     layer, states, targets, rows = problem
+    layer.requires_grad_(not frozen)
     support = SamplingMask.from_rows(rows) if with_support else None
     found = layer(states, targets, distribution, support, likeliest=True)
 
@@ -85,7 +88,7 @@ def test_chunks_equal_ordinary_autograd(problem, distribution, with_support, chu
     entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
     assert_close(list(found[:5]), [*expected, entropy, raw.mean(-1), (logits.argmax(-1) == targets).float()])
 
-    leaves, weights = [states, layer.weight, layer.bias], list(torch.randn(2, TOKENS))
+    leaves, weights = [states, layer.weight, layer.bias][: 1 if frozen else 3], list(torch.randn(2, TOKENS))
     assert_close(torch.autograd.grad(found[:2], leaves, weights), torch.autograd.grad(expected, leaves, weights))
 
 
@@ -100,6 +103,14 @@ def test_chunks_equal_trls_kernel(problem, with_support, monkeypatch):
     found = layer(states, targets, distribution, SamplingMask.from_rows(rows) if with_support else None)
     assert_close([found.support_logprobs, found.entropy], [expected, entropy])
     assert_close(*(torch.autograd.grad(each, leaves, weights) for each in (found.support_logprobs, expected)))
+
+
+def test_a_frozen_layer_makes_each_logit_once(problem, monkeypatch):
+    monkeypatch.setattr(devices, "CPU_SIZES", replace(devices.CPU_SIZES, logits_chunk=4 * VOCABULARY))
+    layer, states, targets, _ = problem
+    with FlopCounterMode(display=False) as counter:
+        layer.requires_grad_(False)(states, targets, Distribution()).logprobs.sum().backward()
+    assert counter.get_total_flops() == 2 * (2 * TOKENS * HIDDEN * VOCABULARY)
 
 
 class LargestTensor(TorchDispatchMode):

@@ -37,7 +37,8 @@ class FusedLinear(lora.Linear):
         for name in self.active_adapters:
             if name in self.lora_A:
                 up: Any = self.lora_B[name].weight
-                result.addmm_(self.lora_A[name](rows), up.T.to(result.dtype), alpha=self.scaling[name])
+                # Contiguous, so that its gradient is made in the shape that multiplies fastest.
+                result.addmm_(self.lora_A[name](rows), up.T.to(result.dtype).contiguous(), alpha=self.scaling[name])
         return result.unflatten(0, x.shape[:-1])
 
 
