@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import varlen
 
-from swiftrl.models.forward.attention import AttentionOptions, Segment, TreeLayout, buckets, tree_layout
+from swiftrl.models.forward.attention import AttentionOptions, Segment, TreeLayout, buckets, cascade, tree_layout
 from swiftrl.models.forward.attention.buckets import Bucketed
 from swiftrl.models.forward.attention.recurrence import Recurrence
 from swiftrl.models.forward.attention.tree_layout import Spans
@@ -61,17 +61,18 @@ def flash_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scal
     return torch.cat(outputs)
 
 
-def attend(segments, states, options, flash, spans=None):
+def attend(segments, states, options, way, spans=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(varlen, "varlen_attn", flash_attention)
-        patch.setattr(tree_layout, "variable_length_works", lambda *_: flash)
+        patch.setattr(tree_layout, "variable_length_works", lambda *_: way == "flash")
+        patch.setattr(cascade, "_LEAST_PREFIX", 0 if way == "cascade" else torch.inf)
         # So that segments of these lengths are cut.
         patch.setattr(buckets, "_LEAST_RUN", 16)
         patch.setattr(buckets, "_MOST_PAIRS", 2048)
         return TreeLayout(segments, CPU, spans).attend(0, *states, options)
 
 
-@pytest.mark.parametrize("way", ["sdpa", "flash", "spelled out"])
+@pytest.mark.parametrize("way", ["sdpa", "flash", "cascade", "spelled out"])
 @examples
 @given(segments=trees(), window=st.sampled_from([None, 1, 3, 50]), spans=st.sampled_from([None, "windowed", "all"]))
 def test_attention_equals_a_dense_mask(way, segments, window, spans):
@@ -89,7 +90,7 @@ def test_attention_equals_a_dense_mask(way, segments, window, spans):
     states = [torch.randn(tokens, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     extras = {"softcap": 0.7, "sinks": torch.randn(4, requires_grad=True)} if way == "spelled out" else {}
     spans = Spans(inside, spans == "windowed") if inside.any() else None
-    found = attend(segments, states, AttentionOptions(0.3, window, **extras), way == "flash", spans)
+    found = attend(segments, states, AttentionOptions(0.3, window, **extras), way, spans)
     expected, weights = masked_attention(*states, visible, 0.3, **extras), torch.randn(tokens, 4, 8) / 4
     assert_close(found, expected)
     leaves = [*states, extras["sinks"]] if extras else states
@@ -149,6 +150,16 @@ def test_the_copies_of_a_prompts_keys_are_not_kept_for_the_backward_pass(options
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         TreeLayout(segments, CPU).attend(0, *states, options)
     assert 0 < sum(kept.values()) <= sum(tensor.numel() for tensor in states)
+
+
+def test_all_that_follows_a_long_start_attends_to_it_in_one_call():
+    segments, end = [start := Segment(range(1000))], 1000
+    for _ in range(3):
+        segments.append(question := Segment(range(end, end := end + 20), start))
+        segments += [Segment(range(end, end := end + 9), question) for _ in range(2)]
+    assert cascade.cascade_suits(segments, CPU, torch.float32)
+    shared = [(block.queries, block.keys) for block in cascade.Cascade(segments).blocks if not block.causal]
+    assert shared[0] == (slice(1000, end), slice(0, 1000)) and len(shared) == 1 + 3
 
 
 @pytest.mark.parametrize(("gradient", "further", "usable"), [(1.0, 0, True), (0.5, 0, False), (1.0, 1, False)], ids=str)

@@ -101,8 +101,8 @@ class Bucketed:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         arguments = (query, key, value, options.scale)
-        if torch.is_grad_enabled() and len(self.key_index) > 2 * len(key):
-            # Each response gets a copy of its prompt's keys and values. Where those are the most, none is kept.
+        if torch.is_grad_enabled() and len(self.key_index) * key.shape[1] > 2 * len(query) * query.shape[1]:
+            # Each response gets a copy of its prompt's keys and values. Where those are far the most, none is kept.
             return checkpoint(self._attend, *arguments, use_reentrant=False, preserve_rng_state=False)
         return self._attend(*arguments)
 

@@ -77,7 +77,7 @@ def _slides(mask_function: Callable[..., Tensor], window: int) -> bool:
     return window > 0 and mask_function(first, first, keys[2], keys).tolist() == [False, True, True, False]
 
 
-def _options(
+def options_of(
     module: nn.Module,
     mask: Tensor | None,
     scaling: float | None = None,
@@ -129,9 +129,9 @@ def _attention(
         if options.softcap or options.sinks is not None:
             return _dense(query, key, value, attention_mask, options), None
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    options = _options(module, attention_mask, **kwargs)
+    options = options_of(module, attention_mask, **kwargs)
     # Under autocast the rotary embedding leaves queries and keys in float32.
-    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     return layout.attend(module, query, key, value, options)[None], None
 
 

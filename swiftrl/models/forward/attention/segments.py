@@ -15,7 +15,8 @@ class Segment:
     parent: "Segment | None" = None
     """An earlier segment of the row, or the start of one."""
 
-    def _runs(self) -> list[range]:
+    def runs(self) -> list[range]:
+        """Its ancestors' tokens, from the root, and then its own."""
         segment, runs = self, [self.own]
         while segment.parent is not None:
             segment = segment.parent
@@ -24,12 +25,12 @@ class Segment:
 
     def path(self, window: int | None = None) -> Tensor:
         """The places of its ancestors' tokens, as far back as its first token sees, then of its own."""
-        places = torch.cat([torch.arange(run.start, run.stop) for run in self._runs()])
+        places = torch.cat([torch.arange(run.start, run.stop) for run in self.runs()])
         return places[self._earlier - self.prefix(window) :]
 
     @cached_property
     def _earlier(self) -> int:
-        return sum(map(len, self._runs())) - len(self.own)
+        return sum(map(len, self.runs())) - len(self.own)
 
     def prefix(self, window: int | None = None) -> int:
         """How many of its ancestors' tokens its first one sees."""

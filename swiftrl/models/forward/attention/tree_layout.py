@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from swiftrl.models.forward.attention.buckets import Bucketed, SpelledOut
+from swiftrl.models.forward.attention.cascade import Cascade, cascade_suits
 from swiftrl.models.forward.attention.interface import AttentionOptions
 from swiftrl.models.forward.attention.mixers import Mixer
 from swiftrl.models.forward.attention.recurrence import Recurrence
 from swiftrl.models.forward.attention.segments import Segment
 from swiftrl.models.forward.attention.variable_length import VariableLength, variable_length_works
+
+_Plan = Bucketed | Cascade | SpelledOut | VariableLength
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class TreeLayout:
     """They are not empty, and cover the queries in order."""
     device: torch.device
     spans: Spans | None = None
-    _plans: dict[Hashable, Bucketed | SpelledOut | VariableLength] = field(default_factory=dict)
+    _plans: dict[Hashable, _Plan] = field(default_factory=dict)
 
     def attend(self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         output = self._plan(True, key, value, options).attend(query, key, value, options)
@@ -43,21 +46,20 @@ class TreeLayout:
     def recur(self, layer: Hashable, mixer: Mixer, states: Tensor) -> Tensor:
         return self._recurrence(mixer, states)[0]
 
-    def _plan(
-        self, causal: bool, key: Tensor, value: Tensor, options: AttentionOptions
-    ) -> Bucketed | SpelledOut | VariableLength:
+    def _plan(self, causal: bool, key: Tensor, value: Tensor, options: AttentionOptions) -> _Plan:
         window, size, device = options.window, key.shape[2], self.device
         spelled_out = bool(options.softcap) or options.sinks is not None
         if (kind := (causal, spelled_out, window, size, value.shape[2], value.dtype)) not in self._plans:
             segments = self.segments if causal else self._span_segments
+            fusable = causal and size == value.shape[2]
             # Planning may try the kernel, which an activation checkpoint must not take for the layer's own work.
             with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
                 if spelled_out:
                     self._plans[kind] = SpelledOut(segments, window, causal, device)
-                elif (
-                    causal and size == value.shape[2] and variable_length_works(device, value.dtype, size, bool(window))
-                ):
+                elif fusable and variable_length_works(device, value.dtype, size, bool(window)):
                     self._plans[kind] = VariableLength(segments, window, device)
+                elif fusable and not window and cascade_suits(segments, device, value.dtype):
+                    self._plans[kind] = Cascade(segments)
                 else:
                     self._plans[kind] = Bucketed(segments, window, causal, device, value.dtype)
         return self._plans[kind]
