@@ -29,4 +29,5 @@ class GatedMlp(nn.Module):
         self.gate_proj, self.up_proj, self.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.down_proj(_Gate.apply(self.gate_proj(states), self.up_proj(states)))
+        gate, up = self.gate_proj(states), self.up_proj(states)
+        return self.down_proj(_Gate.apply(gate, up) if torch.is_grad_enabled() else silu(gate, inplace=True).mul_(up))

@@ -1,20 +1,27 @@
-"""A Qwen vision tower's attention in one FlashAttention call a layer.
+"""A Qwen vision tower's attention in one FlashAttention call a layer, or else in one SDPA call a size of window.
 
 Under SDPA transformers makes a call for each window, about 80 for a large image, and waits for the GPU in every layer.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface
 
+from swiftrl.distributed.devices import may_have_flash_attention
 from swiftrl.models.kernels.probe import matches_reference
 
 # transformers hands over the windows' bounds only to an implementation with "flash" in its name.
-IMPLEMENTATION = "swiftrl_flash_windows"
+FLASH, BATCHED = "swiftrl_flash_windows", "swiftrl_flash_windows_by_sdpa"
+
+_runs = WeakTensorKeyDictionary()
+"""By their bounds, which all layers share, the size and the number of each run of equal windows."""
 
 
 def attend_within(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, most: int, scale: float | None) -> Tensor:
@@ -27,13 +34,28 @@ def attend_within(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, mos
     return output
 
 
-def _attention(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+def attend_batched(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, _: int, scale: float | None) -> Tensor:
+    """As `attend_within`, on any device."""
+    if bounds not in _runs:
+        _runs[bounds] = [(size, len(list(run))) for size, run in groupby(bounds.diff().tolist())]
+    runs, outputs = _runs[bounds], []
+    pieces = (states.to(value.dtype).split([size * count for size, count in runs]) for states in (query, key, value))
+    for (size, count), *states in zip(runs, *pieces, strict=True):
+        q, k, v = (part.unflatten(0, (count, size)).transpose(1, 2) for part in states)
+        outputs.append(scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _attention(
+    attend: Callable[..., Tensor], _: nn.Module, query: Tensor, key: Tensor, value: Tensor, **kwargs: Any
+) -> tuple[Tensor, None]:
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     bounds, most = kwargs["cu_seq_lens_q"], int(kwargs["max_length_q"])
-    return attend_within(query, key, value, bounds, most, kwargs.get("scaling"))[None], None
+    return attend(query, key, value, bounds, most, kwargs.get("scaling"))[None], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(FLASH, partial(_attention, attend_within))
+AttentionInterface.register(BATCHED, partial(_attention, attend_batched))
 
 
 @cache
@@ -51,7 +73,7 @@ def window_kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: in
 
 
 def join_windows(vision_config: Any, head_size: int, device: torch.device, dtype: torch.dtype) -> None:
-    """Switch the tower that has this config over, where the kernel serves it."""
-    if window_kernel_agrees(device, dtype, head_size):
-        # set_attn_implementation would look for the flash-attn package, because of the name.
-        vision_config._attn_implementation = IMPLEMENTATION
+    """Switch the tower that has this config over."""
+    flash = may_have_flash_attention(device, dtype) and window_kernel_agrees(device, dtype, head_size)
+    # set_attn_implementation would look for the flash-attn package, because of the name.
+    vision_config._attn_implementation = FLASH if flash else BATCHED

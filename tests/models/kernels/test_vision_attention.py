@@ -33,13 +33,16 @@ def calls(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def fresh_probe():
+def fresh_probe(monkeypatch):
+    monkeypatch.setattr(vision_attention, "may_have_flash_attention", lambda *_: True)
     yield
     vision_attention.window_kernel_agrees.cache_clear()
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
-def test_a_tower_makes_one_call_a_layer_and_gives_the_same_features(tiny, calls, family):
+@pytest.mark.parametrize("flash", [True, False])
+def test_a_tower_joins_its_windows_and_gives_the_same_features(tiny, calls, monkeypatch, family, flash):
+    monkeypatch.setattr(vision_attention, "may_have_flash_attention", lambda *_: flash)
     model = AutoModelForImageTextToText.from_pretrained(tiny(family), dtype=torch.float32)
     config, grids = model.config.vision_config, torch.tensor([[1, 18, 12], [1, 4, 6]])
     torch.manual_seed(0)
@@ -53,8 +56,8 @@ def test_a_tower_makes_one_call_a_layer_and_gives_the_same_features(tiny, calls,
     vision_attention.join_windows(config, config.hidden_size // config.num_heads, CPU, torch.float32)
     calls.clear()
     assert_close(features_and_gradient(), expected)
-    assert len(calls) == config.depth
-    assert min(calls) >= len(grids)
+    assert len(calls) == config.depth * flash
+    assert all(windows >= len(grids) for windows in calls)
 
 
 def test_a_tower_keeps_sdpa_where_the_kernel_is_missing_or_wrong(tiny, monkeypatch):
@@ -63,4 +66,4 @@ def test_a_tower_keeps_sdpa_where_the_kernel_is_missing_or_wrong(tiny, monkeypat
     vision_attention.window_kernel_agrees.cache_clear()
     monkeypatch.setattr(varlen, "varlen_attn", lambda query, key, value, *_, **__: query + key + value)
     vision_attention.join_windows(config, config.hidden_size // config.num_heads, CPU, torch.float32)
-    assert config._attn_implementation == "sdpa"
+    assert config._attn_implementation == vision_attention.BATCHED
