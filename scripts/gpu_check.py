@@ -6,6 +6,7 @@
 
 On a tiny random Qwen2.5-VL, with the recipe papo_qwen_vl on all GPUs:
   kernels               variable-length attention equals SDPA
+  graphs                the built-in sampler with CUDA graphs and without: its log-probs, and the time a token
   ddp, zero3, fsdp2     three steps in float32 equal those of one process
   context               so do those with launch.context_parallel=2 under each strategy
   resume                so do those of a run that is stopped and resumed

@@ -22,6 +22,7 @@ CASES = {
     "episodes": ("training:episodes",),
     "vllm-episodes": ("training:episodes", True),
     "forwards": ("forwards:forwards",),
+    "graphs": ("forwards:graphs",),
     **{name: ("training:trainer", name) for name in ("papo", "grpo", "ppo", "dpo", "rm", "sft")},
     "papo-full": ("training:trainer", "papo", False),
     "grpo-nf4": ("training:trainer", "grpo", True, "nf4"),

@@ -1,8 +1,10 @@
-"""The cases that look inside the model: the attention kernels, and the shared-prefix forward."""
+"""The cases that look inside the model: the attention kernels, the shared-prefix forward, and the sampler's graphs."""
 
 import gc
 import time
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -14,6 +16,7 @@ from swiftrl.distributed.launch.join import join
 from swiftrl.groups import Response
 from swiftrl.models.forward.attention.variable_length import variable_length_agrees
 from swiftrl.models.kernels import vision_attention
+from swiftrl.rollout.interface import SamplingOptions
 
 PROMPTS, RESPONSES = 2, 5
 FLOAT32_TOLERANCE = 1e-3
@@ -59,8 +62,29 @@ def forwards(bench: Bench) -> str:
     return "; ".join(figures + usages)
 
 
-def _forward_and_backward(bench: Bench, shared: bool, dtype: str) -> tuple[torch.Tensor, torch.Tensor, str]:
-    """The log-probs of fixed responses, the gradient of their mean, and what the second of two passes took."""
+def graphs(bench: Bench) -> str:
+    if not devices.has_gpu():
+        raise Skipped("CUDA graphs need a GPU")
+    with _assembled(bench, True, "bfloat16") as (context, trainer):
+        groups, sampler, figures = context.draw(PROMPTS), context.rollouts.engine, []
+        # Past the cache's first growth, which has the graph recorded anew.
+        sampling = SamplingOptions(RESPONSES, 20 if bench.small else 400, (0,), ignore_eos=True)
+        sampler.sample(groups, replace(sampling, max_new_tokens=4))
+        require(sampler.graph.usable, "the sampler went on without CUDA graphs; the log says why")
+        for graph in (sampler.graph, None):
+            sampler.graph, start = graph, time.perf_counter()
+            sampled = sampler.sample(groups, sampling)
+            milliseconds = 1000 * (time.perf_counter() - start) / sampling.max_new_tokens
+            whole = [replace(group, responses=own) for group, own in zip(groups, sampled, strict=True)]
+            scored = torch.cat([output.logprobs for output in context.infer(whole, trainer.request)])
+            figures.append((milliseconds, float(trainer.sampler_difference(whole, scored).abs().mean())))
+    (fast, gap), (slow, plain_gap) = figures
+    text = f"{fast:.1f} ms a token with graphs and {slow:.1f} without; log-prob gaps {gap:.1e} and {plain_gap:.1e}"
+    require(gap < 2 * plain_gap, text)
+    return text
+
+
+def _assembled(bench: Bench, shared: bool, dtype: str) -> AbstractContextManager[Any]:
     inputs = bench.inputs(large=True)
     values = {key: str(inputs[key]) for key in ("model.path", "data.train")} | {
         "model.dtype": dtype,
@@ -72,11 +96,17 @@ def _forward_and_backward(bench: Bench, shared: bool, dtype: str) -> tuple[torch
         "train.prompts_per_step": PROMPTS,
         "launch.processes": 1,
     }
-    settings, device = compose([], values).settings, devices.default_device()
+    settings = compose([], values).settings
+    return assemble(settings, join(settings.launch), train=True)
+
+
+def _forward_and_backward(bench: Bench, shared: bool, dtype: str) -> tuple[torch.Tensor, torch.Tensor, str]:
+    """The log-probs of fixed responses, the gradient of their mean, and what the second of two passes took."""
+    device = devices.default_device()
     gc.collect()
     devices.release_cache(device)
     devices.reset_peak(device)
-    with assemble(settings, join(settings.launch), train=True) as (context, trainer):
+    with _assembled(bench, shared, dtype) as (context, trainer):
         generator, models = torch.Generator().manual_seed(0), context.models
         weights = [weight for weight in models.root.parameters() if weight.requires_grad]
         for weight in weights:

@@ -125,6 +125,7 @@ def _engine(settings: Settings) -> Iterator[Idle]:
         yield keys, "rollout.engine is builtin, not vllm"
         return
     yield "rollout.max_rows", "rollout.engine is vllm, which makes its own batches"
+    yield "rollout.cuda_graphs", "rollout.engine is vllm, which has its own (enforce_eager)"
     if settings.rollout.vllm.mode == "colocate":
         yield "rollout.vllm.url rollout.vllm.timeout", "rollout.vllm.mode is colocate, not server"
     else:

@@ -7,6 +7,9 @@ import os
 import re
 import resource
 import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +46,7 @@ class DeviceSizes:
 # runs fastest there while its activations fit the cache.
 CPU_SIZES = DeviceSizes(
     micro_batch_limit=4096,
-    micro_batch_target=320,
+    micro_batch_target=640,
     vision_batch=160,
     logits_chunk=2**23,
     decoded_rows=64,
@@ -157,6 +160,34 @@ def switch_stream(device: torch.device, stream: Any) -> None:
     if is_gpu(device):
         synchronize(device)
         _backend(device.type).set_stream(stream)
+
+
+@contextmanager
+def refusing_waits(device: torch.device) -> Iterator[None]:
+    """An operation that would make the host wait for the GPU raises a RuntimeError."""
+    backend = _backend(device.type)
+    before = backend.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        backend.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        backend.set_sync_debug_mode(before)
+
+
+def capture(device: torch.device, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """`work` as a CUDA graph. Each call runs its kernels again, on the same addresses, and overwrites its result."""
+    backend = _backend(device.type)
+    graph = backend.CUDAGraph()
+    # Other threads, such as NCCL's watchdog, go on making calls.
+    with backend.graph(graph, capture_error_mode="thread_local"):
+        result = work()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return result
+
+    return replay
 
 
 def release_cache(device: torch.device) -> None:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from swiftrl.config.sections.rollout import RolloutSettings
@@ -21,7 +22,7 @@ from swiftrl.models.load.compat import stored_buffers
 from swiftrl.rewards.reward_model import RewardModel
 from swiftrl.rewards.scorer import GroupGrades, ScoredGroups, Scorer, scored_by
 from swiftrl.rollout.interface import Episode, RolloutEngine, SamplingOptions
-from swiftrl.rollout.sampler import Sampler, stop_tokens
+from swiftrl.rollout.sampler import Sampler, step_graph, stop_tokens
 from swiftrl.rollout.vllm.engine import VllmEngine
 
 
@@ -66,6 +67,12 @@ class Rollouts:
         if self.settings.rollout.engine == "builtin" or self.sampling.record_support:
             return 1.0
         return 0.0 if self.sampling.top_k else self.sampling.top_p
+
+    @property
+    def has_policy_logprobs(self) -> bool:
+        """Whether `sampler_logprobs` are the present policy's, to float32's rounding."""
+        shared = isinstance(self.engine, Sampler) and self.engine.backbone.family is not None
+        return shared and self.models.strategy.dtype == torch.float32 and not self.staleness
 
     def for_training(self, groups: Sequence[Group], step: int, total_steps: int, draw: int = 0) -> ScoredGroups:
         """Collective. `draw` numbers the rollouts of one step, which may meet a row twice."""
@@ -150,7 +157,8 @@ class Rollouts:
             self.episodes.services.stop_ids = stop_ids
         if self.settings.rollout.engine == "builtin":
             tokens, rows = (encoder.tokenizer, stop_ids, encoder.banned_ids), self.settings.rollout.max_rows
-            return Sampler(backbone, strategy, models.budget, *tokens, rows, self.stop.interruptible)
+            graph = step_graph(backbone, strategy) if self.settings.rollout.cuda_graphs else None
+            return Sampler(backbone, strategy, models.budget, *tokens, rows, self.stop.interruptible, graph)
 
         from swiftrl.rollout.vllm import make_vllm_engine
 

@@ -1,9 +1,11 @@
 """Keys and values for decoding, with a prompt's held once for all its responses, and recurrent layers' states."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,6 +61,18 @@ class _Layer:
     own_values: Tensor
 
 
+class _Indices(NamedTuple):
+    """Between a step's [rows, key heads] and the cache's cells, [groups, key heads, samples]. Both are flattened."""
+
+    rows: Tensor
+    """For each cell. One that is not in the step takes the first row's query, and nothing reads its result."""
+    cells: Tensor
+    tokens: Tensor
+    """Where each row's new key goes among all the cells' tokens."""
+    hidden: Tensor
+    """[groups, 1, samples, 1, keys]"""
+
+
 class KvCache:
     """The layout of a decoding step. Each group has a slot, and each live response is one token of the row."""
 
@@ -68,10 +82,17 @@ class KvCache:
         self.states: dict[Hashable, State] = {}
         """With a row for each sample of each slot."""
         self.prompt_lengths: list[int] = []
+        self._fillings = 0
 
     @property
-    def first(self) -> _Layer:
-        return next(iter(self.layers.values()))
+    def room(self) -> int:
+        """For tokens after each prompt."""
+        return next(iter(self.layers.values())).own_keys.shape[3]
+
+    @property
+    def shape(self) -> Hashable:
+        """It changes whenever the tensors move."""
+        return self._fillings, self.room
 
     def keep(self, slots: list[int]) -> None:
         """Drop the other slots; these are numbered again from 0."""
@@ -84,6 +105,7 @@ class KvCache:
         rows = (kept[:, None] * self.samples + torch.arange(self.samples, device=self.device)).flatten()
         for index, state in self.states.items():
             self.states[index] = selected(state, rows)
+        self._note_prompts()
 
     def add(self, prefills: Sequence[Prefill]) -> None:
         self.prompt_lengths += [len(prompt) for prefill in prefills for prompt in prefill.prompts]
@@ -96,10 +118,17 @@ class KvCache:
             state = joined([prefill.states.pop(index) for prefill in prefills])
             state = {name: part.repeat_interleave(self.samples, dim=0) for name, part in state.items()}
             self.states[index] = joined([self.states.get(index, {}), state])
+        self._note_prompts()
+
+    def _note_prompts(self) -> None:
+        lengths = torch.tensor(self.prompt_lengths, dtype=torch.int64)
+        behind = lengths[:, None, None] - torch.arange(max(self.prompt_lengths, default=0))
+        self._behind_prompt = behind.to(self.device, non_blocking=True)
+        self._fillings += 1
 
     def reserve(self, tokens: int) -> None:
         """Make room for this many after each prompt."""
-        if tokens > (room := self.first.own_keys.shape[3]):
+        if tokens > (room := self.room):
             growth = max(min(max(room, _LEAST_GROWTH), _MOST_GROWTH), tokens - room)
             for layer in self.layers.values():
                 layer.own_keys, layer.own_values = (
@@ -108,39 +137,55 @@ class KvCache:
 
     def aim(self, rows: Sequence[Place]) -> None:
         """Set up the next step, which has one token for each of these, in the cache's order."""
-        device, self.length = self.device, 1 + max(held for _, _, held in rows)
-        self.reserve(self.length)
-        self._is_full = len(rows) == len(self.prompt_lengths) * self.samples
-        self.slot, self.sample, self.held = torch.tensor(rows).to(device, non_blocking=True).unbind(1)
-        prompt_lengths = torch.tensor(self.prompt_lengths).to(device, non_blocking=True)
-        held = prompt_lengths.new_zeros(len(prompt_lengths), self.samples)
+        self.reserve(length := 1 + max(held for _, _, held in rows))
+        self.point(torch.tensor(rows).T.to(self.device, non_blocking=True), length)
+
+    def point(self, places: Tensor, length: int) -> None:
+        """As `aim`, all on the device. `places` is [3, rows], and `length` tokens after each prompt are looked at."""
+        (self.slot, self.sample, self.held), self.length, device = places, length, self.device
+        self._is_full = len(self.slot) == len(self.prompt_lengths) * self.samples
+        self._row_at, held = (places.new_zeros(len(self.prompt_lengths), self.samples) for _ in range(2))
+        self._row_at.index_put_((self.slot, self.sample), torch.arange(len(self.slot), device=device))
         held.index_put_((self.slot, self.sample), self.held)
-        place = torch.arange(self.first.prompt_keys.shape[2], device=device)
-        behind_prompt = prompt_lengths[:, None, None] - place
-        behind_own = held[:, :, None] - torch.arange(self.length, device=device)
+        behind_own = held[:, :, None] - torch.arange(length, device=device)
+        behind_prompt = torch.where(self._behind_prompt > 0, self._behind_prompt + held[:, :, None], -1)
         # How far behind each query each key is; negative where there is none.
-        behind = torch.cat([torch.where(behind_prompt > 0, behind_prompt + held[:, :, None], -1), behind_own], dim=2)
-        self._behind, self._hidden = behind[:, None, :, None], dict[int | None, Tensor]()
+        self._behind = torch.cat([behind_prompt, behind_own], dim=2)[:, None, :, None]
+        self._indices: dict[tuple[int, int | None], _Indices] = {}
+
+    def _indices_for(self, heads: int, window: int | None) -> _Indices:
+        if (heads, window) not in self._indices:
+            head = torch.arange(heads, device=self.device)
+            cells = (self.slot[:, None] * heads + head) * self.samples + self.sample[:, None]
+            self._indices[heads, window] = _Indices(
+                (self._row_at[:, None] * heads + head[:, None]).flatten(),
+                cells.flatten(),
+                (cells * self.room + self.held[:, None]).flatten(),
+                (self._behind < 0) | (self._behind >= window) if window else self._behind < 0,
+            )
+        return self._indices[heads, window]
 
     def attend(self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        cache, (_, heads, size) = self.layers[layer], key.shape
-        cache.own_keys[self.slot, :, self.sample, self.held] = key.float()
-        cache.own_values[self.slot, :, self.sample, self.held] = value
-        own_keys, own_values = cache.own_keys[:, :, :, : self.length], cache.own_values[:, :, :, : self.length]
-        if (window := options.window) not in self._hidden:
-            self._hidden[window] = (self._behind < 0) | (self._behind >= window) if window else self._behind < 0
+        cache, (rows, heads, size), length = self.layers[layer], key.shape, self.length
+        index = self._indices_for(heads, options.window)
+        cache.own_keys.view(-1, size).index_copy_(0, index.tokens, key.flatten(0, 1).float())
+        cache.own_values.view(-1, value.shape[2]).index_copy_(0, index.tokens, value.flatten(0, 1))
+        own_keys, own_values = (own.flatten(0, 2).narrow(1, 0, length) for own in (cache.own_keys, cache.own_values))
+        prompt_keys, prompt_values = cache.prompt_keys.flatten(0, 1), cache.prompt_values.flatten(0, 1)
 
-        # [groups, key heads, samples, queries a key head, head size]: a prompt's keys meet all its queries at once.
-        queries = own_keys.new_zeros(*own_keys.shape[:3], query.shape[1] // heads, size)
-        queries[self.slot, :, self.sample] = query.float().unflatten(1, (heads, -1)) * (options.scale or size**-0.5)
-        with torch.autocast(query.device.type, enabled=False):
-            on_prompt = (queries.flatten(2, 3) @ cache.prompt_keys.mT).unflatten(2, queries.shape[2:4])
-            scores = torch.cat([on_prompt, queries @ own_keys.mT], dim=-1)
-            weights = options.weights(scores, self._hidden[window], (heads, 1, -1, 1)).to(value.dtype)
-            on_prompt, on_own = weights.split([on_prompt.shape[-1], self.length], dim=-1)
-            from_prompt = (on_prompt.flatten(2, 3) @ cache.prompt_values).unflatten(2, queries.shape[2:4])
-            output = from_prompt + on_own @ own_values
-        return output[self.slot, :, self.sample].flatten(1, 2)
+        # [cells, queries a key head, head size]. A prompt's keys meet the queries of all its samples at once.
+        queries = query.reshape(rows * heads, -1, size).index_select(0, index.rows).float()
+        queries.mul_(options.scale or size**-0.5)
+        (cells, each, _), prompts = queries.shape, len(prompt_keys)
+        with nullcontext() if value.dtype == torch.float32 else torch.autocast(query.device.type, enabled=False):
+            on_prompt = queries.view(prompts, -1, size).bmm(prompt_keys.mT).view(cells, each, -1)
+            scores = torch.cat([on_prompt, queries.bmm(own_keys.mT)], dim=-1)
+            scores = scores.view(-1, heads, self.samples, each, scores.shape[-1])
+            weights = options.weights(scores, index.hidden, (heads, 1, -1, 1)).to(value.dtype).flatten(0, 2)
+            on_prompt, on_own = weights.split_with_sizes([on_prompt.shape[-1], length], dim=-1)
+            output = on_prompt.reshape(prompts, self.samples * each, -1).bmm(prompt_values).view(cells, each, -1)
+            output.baddbmm_(on_own, own_values)
+        return output.index_select(0, index.cells).view(rows, heads * each, -1)
 
     def recur(self, layer: Hashable, mixer: Mixer, states: Tensor) -> Tensor:
         if self._is_full:

@@ -13,12 +13,10 @@ from torch.nn.functional import linear
 
 from swiftrl.distributed.devices import is_gpu
 from swiftrl.distributed.half_linear import HalfLinear
+from swiftrl.models.kernels.decoding_layer import FEW_ROWS, DecodingLayer, of_columns, projections
 from swiftrl.models.load import lora
 from swiftrl.models.load.compat import import_bitsandbytes
 from swiftrl.models.load.nf4 import BLOCK, Nf4Linear
-
-# Up to this many rows, a CPU's library is about twice as fast with the weight as the left factor.
-_FEW_ROWS = 48
 
 
 class DecodingLinear(nn.Module):
@@ -29,9 +27,9 @@ class DecodingLinear(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         rows = states.flatten(0, -2)
-        if is_gpu(states.device) or len(rows) > _FEW_ROWS or self.bias is not None:
+        if is_gpu(states.device) or len(rows) > FEW_ROWS:
             return linear(states, self.weight, self.bias)
-        return (self.weight @ rows.T).T.contiguous().unflatten(0, states.shape[:-1])
+        return of_columns(self, rows.T.contiguous()).T.contiguous().unflatten(0, states.shape[:-1])
 
 
 class DecodingNf4(nn.Module):
@@ -68,10 +66,18 @@ def _replacement(layer: Any, dtype: torch.dtype) -> nn.Module | None:
     return DecodingLinear(weight.T if layer.fan_in_fan_out else weight, base.bias, dtype)
 
 
+def _takes_columns(layer: nn.Module) -> bool:
+    def plain(part: nn.Module) -> bool:
+        return isinstance(part, DecodingLinear) and part.weight.is_cpu and part.weight.dtype == torch.float32
+
+    return bool(parts := projections(layer)) and all(map(plain, parts)) and "forward" not in vars(layer)
+
+
 @contextmanager
 def merged_decoder(decoder: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """The layers are put back on the way out. No stored weight is written to."""
     swapped: list[tuple[nn.Module, str, nn.Module]] = []
+    fused: list[nn.Module] = []
 
     def swap(parent: nn.Module) -> None:
         for name, child in list(parent.named_children()):
@@ -83,7 +89,12 @@ def merged_decoder(decoder: nn.Module, dtype: torch.dtype) -> Iterator[None]:
 
     try:
         swap(decoder)
+        fused += filter(_takes_columns, decoder.modules())
+        for layer in fused:
+            layer.forward = DecodingLayer(layer)
         yield
     finally:
+        for layer in fused:
+            vars(layer).pop("forward", None)
         for parent, name, child in swapped:
             setattr(parent, name, child)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from swiftrl.distributed.devices import free_bytes, is_out_of_memory, sizes_for
+from swiftrl.distributed.devices import free_bytes, is_gpu, is_out_of_memory, sizes_for
 from swiftrl.distributed.strategies.base import Strategy
 from swiftrl.groups import Group, Response
 from swiftrl.messages import UserError, log
@@ -22,6 +22,7 @@ from swiftrl.rollout.merged_lora import merged_decoder
 from swiftrl.rollout.replies import CacheOutgrown, Replies
 from swiftrl.rollout.row_decoder import decode_rows
 from swiftrl.rollout.shared_decoder import SharedDecoder
+from swiftrl.rollout.step_graph import StepGraph
 from swiftrl.rollout.stop_strings import StopStrings
 from swiftrl.rollout.token_sampler import TokenSampler
 
@@ -31,6 +32,13 @@ def stop_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
     named = model.generation_config.eos_token_id
     ids = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
     return tuple(dict.fromkeys(token for token in ids if token is not None))
+
+
+def step_graph(backbone: Backbone, strategy: Strategy) -> StepGraph | None:
+    """None where no step can be replayed: recurrent states move, and so do sharded weights and stretched positions."""
+    family, device = backbone.family, backbone.compute_device
+    fixed = family is not None and not (family.recurrent or family.steady_positions) and strategy.plain_weights
+    return StepGraph(device) if fixed and is_gpu(device) else None
 
 
 def rows_that_fit(
@@ -53,6 +61,7 @@ class Sampler:
     max_rows: Literal["auto"] | int = "auto"
     interruptible: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Surrounds the decoding, which makes no collective call."""
+    graph: StepGraph | None = None
     _context_warning: ContextWarning = field(default_factory=ContextWarning)
 
     def reports_support(self, sampling: SamplingOptions) -> bool:
@@ -75,6 +84,7 @@ class Sampler:
                 # Finished turns stay, since their tools have run.
                 for draft in chain.from_iterable(drafts):
                     draft.restart_turn()
+        token_sampler.finish()
         self._context_warning.check(drafts, sampling, f"The model's {context} positions")
         return [tuple(draft.response() for draft in group) for group in drafts]
 
@@ -89,7 +99,8 @@ class Sampler:
                 decode_rows(backbone, token_sampler, groups, drafts, capacity, replies)
             else:
                 with merged_decoder(backbone.model.get_decoder(), backbone.compute_dtype):
-                    SharedDecoder(backbone, token_sampler, self.budget).decode(groups, drafts, capacity, replies)
+                    decoder = SharedDecoder(backbone, token_sampler, self.budget, self.graph)
+                    decoder.decode(groups, drafts, capacity, replies)
         except CacheOutgrown:
             return False
         except RuntimeError as error:
@@ -103,6 +114,9 @@ class Sampler:
             self.max_rows = capacity // 2 * samples
             log.warning("The sampler ran out of memory; going on with rollout.max_rows=%d.", self.max_rows)
             return False
+        finally:
+            if self.graph is not None:
+                self.graph.forget()
         return True
 
     def _capacity(self, groups: Sequence[Group], sampling: SamplingOptions) -> Callable[[int], int]:

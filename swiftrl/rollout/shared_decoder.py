@@ -20,6 +20,7 @@ from swiftrl.rollout.drafts import Draft
 from swiftrl.rollout.kv_cache import KvCache, Place, Prefill, Reading
 from swiftrl.rollout.merged_lora import DecodingLinear
 from swiftrl.rollout.replies import Replies
+from swiftrl.rollout.step_graph import StepGraph
 from swiftrl.rollout.token_sampler import TokenSampler
 
 # A step that reads observations costs more than one that does not, so replies are gathered over this many.
@@ -36,10 +37,13 @@ class _Row:
 
 
 class SharedDecoder:
-    def __init__(self, backbone: Backbone, token_sampler: TokenSampler, budget: TokenBudget) -> None:
+    def __init__(
+        self, backbone: Backbone, token_sampler: TokenSampler, budget: TokenBudget, graph: StepGraph | None = None
+    ) -> None:
         assert backbone.family is not None
         self.backbone, self.family, self.token_sampler, self.budget = backbone, backbone.family, token_sampler, budget
         self.cache = KvCache(token_sampler.sampling.samples, backbone.compute_device)
+        self.graph = graph
         self.slots: list[list[_Row]] = []
         self._featured: dict[Hashable, Prompt] = {}
         layer = backbone.model.get_output_embeddings()
@@ -111,9 +115,28 @@ class SharedDecoder:
         if reading:
             self._step_with_readers(writing, reading)
             return
-        self.cache.aim(list(writing))
-        hidden = self._states(self._last_tokens(writing.values(), len(writing)), self.cache)
-        self.token_sampler.draw(self._logits(hidden), [row.draft for row in writing.values()])
+        tokens = self._last_tokens(writing.values(), len(writing))
+        if self.graph is not None and self.graph.usable:
+            logits = self._by_graph(self.graph, list(writing), tokens)
+        else:
+            self.cache.aim(list(writing))
+            logits = self._logits(self._states(tokens, self.cache))
+        self.token_sampler.draw(logits, [row.draft for row in writing.values()])
+
+    def _by_graph(self, graph: StepGraph, places: list[Place], tokens: TokenRow) -> Tensor:
+        """A graph has one shape: it looks at all the room, and the last row runs again for each idle one."""
+        cache, size = self.cache, len(self.slots) * self.cache.samples
+        cache.reserve(1 + max(held for _, _, held in places))
+        columns = torch.vstack([torch.tensor(places).T, tokens.ids, tokens.positions])
+
+        def step(inputs: Tensor) -> Tensor:
+            cache.point(inputs[:3], cache.room)
+            row = TokenRow(self.backbone.model, self.family, size)
+            row.ids, row.positions = inputs[3], inputs[4:].view_as(row.positions)
+            return self._logits(self._states(row, cache))
+
+        padded = columns.index_select(1, torch.arange(size).clamp(max=len(places) - 1))
+        return graph.run(step, padded, cache.shape)[: len(places)]
 
     def _step_with_readers(self, writing: Mapping[Place, _Row], reading: Mapping[Place, _Row]) -> None:
         """A reader gives the model all that the cache lacks. Those beyond the token budget wait for the next step."""

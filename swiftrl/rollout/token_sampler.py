@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,6 +53,8 @@ class TokenSampler:
     stop_ids: Collection[int]
     banned: tuple[int, ...]
     stop_strings: StopStrings
+    _unsent: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """The last draw's supports on the device, and the tensor in host memory that the drafts have their parts of."""
 
     def draw(self, logits: Tensor, drafts: Sequence[Draft]) -> None:
         """Add a token to each draft from its row of float32 `logits`, which are overwritten."""
@@ -64,15 +67,17 @@ class TokenSampler:
             kept = truncate(probabilities, sampling.top_k, sampling.top_p)
             tokens = gumbel_max(kept, [draft.rng for draft in drafts])
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+        columns = [chosen, -logprobs.mul_(probabilities).sum(-1), tokens]
         if sampling.record_support:
             chosen -= kept.sum(-1).log()
-            supports = kept.nonzero()[:, 1].int().cpu().split(kept.count_nonzero(-1).tolist())
-            for draft, support in zip(drafts, supports, strict=True):
+            columns.append(kept.count_nonzero(-1))
+        own_logprobs, entropies, ids, *sizes = self._to_host(columns)
+        if sampling.record_support:
+            supports = torch.empty(sum(sizes[0]), dtype=torch.int32)
+            self._unsent.append((kept.nonzero_static(size=len(supports))[:, 1].int(), supports))
+            for draft, support in zip(drafts, supports.split(sizes[0]), strict=True):
                 draft.supports.append(support)
-        entropies = -logprobs.mul_(probabilities).sum(-1)
-        for draft, token, logprob, entropy in zip(
-            drafts, tokens.tolist(), chosen.tolist(), entropies.tolist(), strict=True
-        ):
+        for draft, token, logprob, entropy in zip(drafts, ids, own_logprobs, entropies, strict=True):
             draft.ids.append(token)
             draft.logprobs.append(logprob)
             draft.entropy.append(entropy)
@@ -80,3 +85,16 @@ class TokenSampler:
                 (token in self.stop_ids and not sampling.ignore_eos)
                 or self.stop_strings.completed(draft.ids, draft.turn_start, len(draft.ids))
             )
+
+    def finish(self) -> None:
+        """The drafts' supports are whole only after this."""
+        if self._unsent:
+            self._to_host([])
+
+    def _to_host(self, columns: Sequence[Tensor]) -> list[list[Any]]:
+        """A step's one wait. Supports, whose sizes the host must know first, come along with the next."""
+        parts = [c if c.is_floating_point() else c.int() for c in (*columns, *(ids for ids, _ in self._unsent))]
+        joined = torch.cat([part.view(torch.int32) for part in parts]).cpu().split([len(part) for part in parts])
+        if self._unsent:
+            self._unsent.pop()[1].copy_(joined[-1])
+        return [bits.view(part.dtype).tolist() for bits, part in zip(joined, parts[: len(columns)], strict=False)]

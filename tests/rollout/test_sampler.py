@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from random_models import unsettle
 
 from swiftrl.messages import UserError
+from swiftrl.models.kernels import decoding_layer
 from swiftrl.rollout import sampler
 from swiftrl.rollout.interface import SamplingOptions
 from tests import plain
@@ -89,7 +91,30 @@ def test_samples_do_not_depend_on_their_batch(policy, tiny, family):
         assert ids_of(engine.sample(groups, replace(sampling, key=(1,)))) != ids_of(together)
 
 
-@pytest.mark.parametrize("samples", [2, 25])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        *((family, {}) for family in ("mistral_sliding", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")),
+    ],
+)
+def test_a_cpu_decodes_llamas_kin_in_columns_and_gets_their_logprobs(policy, tiny, monkeypatch, family, config):
+    of_columns, layers = decoding_layer.of_columns, set()
+    monkeypatch.setattr(decoding_layer, "of_columns", lambda layer, x: layers.add(layer) or of_columns(layer, x))
+    with policy(tiny(family, **config)) as (context, _):
+        # As they are made, norms are ones and biases are zeros.
+        torch.manual_seed(0)
+        unsettle(model := context.models.policy.backbone.model)
+        groups, twin = context.draw(2), plain.twin_of(context)
+        sampled = context.rollouts.engine.sample(groups, replace(SAMPLING, max_new_tokens=12, ignore_eos=True))
+    groups = [replace(group, responses=responses) for group, responses in zip(groups, sampled, strict=True)]
+    expected = plain.logprobs(twin, groups, banned=context.encoder.banned_ids)
+    assert_close([r.sampler_logprobs for responses in sampled for r in responses], expected)
+    assert len(layers) == 7 * len(model.get_decoder().layers)
+    assert not any("forward" in vars(layer) for layer in model.get_decoder().layers)
+
+
+@pytest.mark.parametrize("samples", [2, 35])
 def test_few_rows_and_many_are_drawn_in_float32_from_a_16_bit_checkpoint(policy, tiny, samples):
     lora = {"model.lora": {"r": 4, "targets": ["q_proj", "up_proj"]}}
     with policy(tiny("qwen2", dtype=torch.bfloat16), lora) as (context, _):

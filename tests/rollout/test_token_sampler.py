@@ -20,6 +20,7 @@ def draw_many(logits, banned=(), **options):
     drafts = [Draft(keyed_rng(0, row), 1) for row in range(DRAWS)]
     token_sampler = TokenSampler(SamplingOptions(1, 8, (), **options), (), banned, NO_STRINGS)
     token_sampler.draw(torch.tensor(logits).repeat(DRAWS, 1), drafts)
+    token_sampler.finish()
     return drafts
 
 

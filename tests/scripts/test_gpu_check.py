@@ -13,6 +13,7 @@ from gpu_checks.cases import CASES, run_case
 from gpu_checks.processes import first_error
 
 from swiftrl.models.forward import attention
+from tests.standin.device import on_standin
 
 # Its worker leads a session of its own, as a launcher's do, and outlives it.
 LAUNCHER = """
@@ -134,7 +135,7 @@ def test_every_case_passes_at_the_small_size(capsys):
     code = gpu_check.main(["--small"])
     table = table_of(capsys.readouterr().out)
     assert (code, list(table)) == (0, list(CASES)), table
-    may_skip = {"kernels", "vllm", "vllm-episodes", "vllm-memory"}
+    may_skip = {"kernels", "graphs", "vllm", "vllm-episodes", "vllm-memory"}
     may_skip |= set() if find_spec("deepspeed") else {"zero3", "zero3-memory"}
     assert {name for name, (result, _) in table.items() if result != "ok"} <= may_skip
 
@@ -161,3 +162,9 @@ def test_throughput_is_shown_beside_its_goal(monkeypatch, bench, known, shown):
     monkeypatch.setattr(Bench, "estimate", lambda *_: {"memory_gb": 46, "capacity_gb": 79, "fits": True})
     monkeypatch.setattr(Bench, "train", lambda *_, **__: [step, step])
     assert f"2,100 tokens a second a device, MFU {shown} (goal: 40% on H100s)" in run_case("throughput", bench)[1]
+
+
+@pytest.mark.slow
+def test_the_graphs_case_runs_on_the_stand_in_for_a_gpu(bench):
+    result, details = on_standin(run_case, "graphs", bench)
+    assert result == "ok" and "with graphs" in details, details

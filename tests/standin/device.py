@@ -15,7 +15,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 from swiftrl.distributed import devices
 from tests.distributed.processes import on_ranks
-from tests.standin import autocast, operators
+from tests.standin import autocast, graphs, operators
 from tests.standin.storage import NAME
 
 MEMORY = 80 * devices.GB
@@ -61,6 +61,13 @@ class _Backend(_DummyBackendModule):
     """What `torch.cuda` is to a GPU."""
 
     _initialized = True
+    CUDAGraph, graph = graphs.Graph, staticmethod(graphs.record)
+
+    def get_sync_debug_mode(self):
+        return graphs.waits_raise[0]
+
+    def set_sync_debug_mode(self, mode):
+        graphs.waits_raise[0] = mode
 
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]

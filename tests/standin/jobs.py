@@ -2,7 +2,9 @@
 
 import os
 import signal
+from contextlib import nullcontext
 from dataclasses import replace
+from itertools import count
 from unittest import mock
 
 import pytest
@@ -11,9 +13,11 @@ import swiftrl
 from swiftrl.api.setup import assemble
 from swiftrl.config.sections.hardware import LaunchSettings
 from swiftrl.distributed.launch.join import join
+from swiftrl.messages import log
+from swiftrl.models.kernels.gated_mlp import GatedMlp
 from swiftrl.rollout.interface import SamplingOptions
 from tests.rollout.scripted import varied_episodes
-from tests.standin import operators
+from tests.standin import graphs, operators
 from tests.training import settings, train
 
 
@@ -69,6 +73,34 @@ def sample_episodes(values):
             waits.append(operators.waits - before)
     groups = [replace(group, responses=responses) for group, responses in zip(groups, sampled, strict=True)]
     return groups, context.encoder.banned_ids, waits[1] - waits[0]
+
+
+def sample_twice(values, fault=nullcontext):
+    """For 9 and for 15 tokens: the sampled groups, the waits, the graphs replayed, and the warnings so far."""
+    with assemble(settings(values), join(LaunchSettings()), train=True) as (context, _), fault():
+        rollouts, groups, found = context.rollouts, context.draw(2), []
+        with mock.patch.object(log, "warning") as warning:
+            # The first proves the graph.
+            for tokens in (4, 9, 15):
+                before, replays = operators.waits.copy(), len(graphs.replays)
+                sampled = rollouts.sample(groups, replace(rollouts.sampling, max_new_tokens=tokens, ignore_eos=True))
+                said = [call.args[0] % call.args[1:] for call in warning.call_args_list]
+                found.append((sampled, operators.waits - before, len(graphs.replays) - replays, said))
+    return found[1:]
+
+
+def _after_each_mlp(change):
+    forward = GatedMlp.forward
+    return mock.patch.object(GatedMlp, "forward", lambda mlp, states: change(forward(mlp, states)))
+
+
+def a_layer_that_waits():
+    return _after_each_mlp(lambda output: output * bool(output.isfinite().all()))
+
+
+def a_layer_that_the_host_steers():
+    calls = count()
+    return _after_each_mlp(lambda output: output * next(calls))
 
 
 def advantages_on_the_host():

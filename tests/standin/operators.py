@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.standin import flash
+from tests.standin import flash, graphs
 from tests.standin.storage import ON_CPU, device_view, host_view, on_device, point_at
 
 aten = torch.ops.aten
@@ -55,7 +55,9 @@ def run(operator, *args, **kwargs):
             torch.tensor(value) if isinstance(value, int | float) and str(declared.type) == "Tensor" else value
             for value, declared in zip(args, operator._schema.arguments, strict=False)
         ]
-    result = _NOT_ON_A_CPU.get(kind, operator)(*args, **kwargs)
+    result = (function := _NOT_ON_A_CPU.get(kind, operator))(*args, **kwargs)
+    for graph in graphs.recording:
+        graph.add(function, args, kwargs, result)
     for tensor in filter(on_device, tensors):
         if hosts[id(tensor)].shape != tensor.shape:  # resize_, or an out= that grew
             point_at(tensor, hosts[id(tensor)])
@@ -67,7 +69,11 @@ def run(operator, *args, **kwargs):
 def _copy(source, target, non_blocking=False):
     if on_device(source) != on_device(target) and not non_blocking:
         _count_wait()
-    host_view(target).copy_(host_view(source))
+    views = host_view(target), host_view(source)
+    for graph in graphs.recording:
+        assert on_device(source) and on_device(target), "A graph would read the host's memory once it is freed"
+        graph.add(Tensor.copy_, views, {}, views[0])
+    Tensor.copy_(*views)
     return target
 
 
@@ -88,6 +94,9 @@ def _must_wait(kind, args, kwargs):
 
 
 def _count_wait():
+    assert not graphs.recording, "A wait ruins a recording"
+    if graphs.waits_raise[0]:
+        raise RuntimeError("called a synchronizing CUDA operation")
     frame = sys._getframe()
     while frame and not (found := re.search(r".*/((?:swiftrl|transformers)/(?!tests/).+)", frame.f_code.co_filename)):
         frame = frame.f_back

@@ -138,12 +138,14 @@ def test_the_main_recipe_gives_the_cpus_weights_in_float32(main_recipe, tmp_path
     assert_equals_the_cpu(tmp_path, main_recipe | {"optim.name": "sgd", "optim.lr": 0.1})
 
 
-def test_a_deeper_model_makes_the_host_wait_no_more_often(job, tmp_path):
+@pytest.mark.parametrize(("trainer", "changes"), [("dpo", {}), pytest.param("papo", FLOAT32, marks=pytest.mark.slow)])
+def test_a_deeper_model_makes_the_host_wait_no_more_often(job, tmp_path, trainer, changes):
+    changes = changes | ({"rollout.ignore_eos": True} if trainer in ONLINE else {})
     shallow, deep = (
         on_standin(
             jobs.waits_in_the_second_step,
             tmp_path / f"depth-{depth}",
-            job("dpo", "qwen2_5_vl", {}, num_hidden_layers=depth, vision={"depth": depth}),
+            job(trainer, "qwen2_5_vl", changes, num_hidden_layers=depth, vision={"depth": depth}),
         )
         for depth in (2, 4)
     )
@@ -161,7 +163,40 @@ def test_episodes_have_plain_logprobs_and_steps_wait_only_for_their_draws(job, f
     assert (torch.cat([response.sampler_logprobs for response in responses]) - expected).abs().mean() < rounding
     # transformers' vision towers have waits of their own.
     ours = {line.partition(":")[0] for line in waits if line.startswith("swiftrl") or "vl" not in family}
-    assert ours == {"swiftrl/rollout/token_sampler.py"}
+    assert ours - {"swiftrl/rollout/step_graph.py", "swiftrl/models/kernels/vision_attention.py"} == {
+        "swiftrl/rollout/token_sampler.py"
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "replayed"),
+    [
+        ("qwen2_5_vl", LORA | SAMPLING_MASKS, True),
+        pytest.param("qwen2", {"rollout.cuda_graphs": False}, False, marks=pytest.mark.slow),
+        pytest.param("gemma3", FLOAT32, True, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", {}, False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_decoding_step_is_one_wait_and_one_launch(job, family, changes, replayed):
+    (_, few_waits, few_replays, _), (_, waits, replays, said) = on_standin(
+        jobs.sample_twice, job("grpo", family, changes)
+    )
+    ((line, more_waits),) = (waits - few_waits).items()
+    assert line.startswith("swiftrl/rollout/token_sampler.py") and more_waits == 15 - 9
+    assert replays - few_replays == (15 - 9) * replayed and not said
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        pytest.param(jobs.a_layer_that_waits, "synchronizing", marks=pytest.mark.slow),
+        (jobs.a_layer_that_the_host_steers, "logits differed"),
+    ],
+)
+def test_a_step_that_cannot_be_replayed_goes_on_without_a_graph(job, fault, cause):
+    _, (groups, _, replays, said) = on_standin(jobs.sample_twice, job("grpo", "llama", {}), fault)
+    assert {len(response) for group in groups for response in group.responses} == {15}
+    assert not replays and len(said) == 1 and cause in said[0]
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,8 @@ class RolloutSettings(Section):
     """Step n is sampled by the weights after step n - 1 - staleness, so rewards and a server overlap the update."""
     max_rows: Literal["auto"] | PositiveInt = "auto"
     """builtin: responses decoded together; auto: from the free memory."""
+    cuda_graphs: bool = True
+    """builtin: on a GPU, replay each decoding step as one launch, where the model allows it."""
     vllm: VllmSettings = VllmSettings()
 
 
