@@ -24,6 +24,10 @@ S = TypeVar("S", bound=GrpoSettings)
 
 
 class Grpo(OnlineTrainer[S]):
+    reuses_logprobs = True
+    """Spare the pass for `old` where the sampler has it, and leave it None where the update's own forward does.
+    It holds only for a class that sets it itself, since a subclass may read `old`, or change what was sampled."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.request = replace(self.request, entropy_gradient=self.settings.entropy_bonus > 0)
@@ -72,16 +76,24 @@ class Grpo(OnlineTrainer[S]):
                 self.context.stats.add({"clip_fraction": (0, group.response_tokens * train.passes)})
         if train.passes == 1 and train.prompts_per_update in (None, train.prompts_per_step):
             return groups
-        trained = [group for group in groups if self.carries_loss(group)]
+        return self._with_old(groups)
+
+    def _with_old(self, groups: list[Group]) -> list[Group]:
+        """Collective."""
+        train, reuses = self.context.settings.train, vars(type(self)).get("reuses_logprobs", False)
+        first_update = (train.prompts_per_update or 0) if reuses and train.passes == 1 else 0
+        trained = [group for group in groups if self.carries_loss(group) and group.position >= first_update]
+        old = {}
+        if reuses and self.rollouts.has_policy_logprobs:
+            # The first group is left to measure the sampler's gap.
+            old = {group: self.per_token([group], "sampler_logprobs").cpu() for group in trained if group.position}
+        pending = [group for group in trained if group not in old]
         with self.context.timer("old"):
-            outputs = dict(zip(trained, self.context.infer(trained, self.request), strict=True))
-        for group, output in outputs.items():
-            self.context.stats.add(
-                {"rollout/logprob_gap": self.sampler_difference([group], output.support_logprobs).abs()}
-            )
-        return [
-            annotated(group, old=outputs[group].support_logprobs) if group in outputs else group for group in groups
-        ]
+            outputs = self.context.infer(pending, self.request)
+        for group, output in zip(pending, outputs, strict=True):
+            old[group] = output.support_logprobs
+            self.context.stats.add({"rollout/logprob_gap": self.sampler_difference([group], old[group]).abs()})
+        return [annotated(group, old=old[group]) if group in old else group for group in groups]
 
     def advantages(self, group: Group) -> Tensor:
         """One a response."""

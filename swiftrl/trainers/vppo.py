@@ -18,6 +18,8 @@ from swiftrl.trainers.perception.masked_grpo import MaskedGrpo
 
 
 class Vppo(MaskedGrpo[VppoSettings]):
+    reuses_logprobs = True
+
     def annotate(self, groups: list[Group]) -> list[Group]:
         groups = self.with_masks(super().annotate(groups), (Purpose.IMAGE_MASK, self.context.step))
         seen = self._dependence(groups)

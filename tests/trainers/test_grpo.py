@@ -2,8 +2,10 @@ import pytest
 import torch
 import transformers
 
+import swiftrl
 from tests import plain
 from tests.training import (
+    UNSHARED,
     assert_close,
     overrides,
     prompt_rows,
@@ -100,6 +102,31 @@ def test_skipping_groups_without_advantage_changes_no_weight(values, changes):
     entropy = [] if "trainer.aggregation" in changes else ["entropy"]
     for name in ("loss", "grad_norm", "clip_fraction", "groups/zero_variance", *entropy):
         assert skipping.metrics[0][name] == pytest.approx(running.metrics[0][name], abs=1e-5)
+
+
+class OwnGrpo(swiftrl.Grpo):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("changes", "positions"),
+    [({}, []), ({"train.passes": 2}, [0]), (UNSHARED, [2, 3]), ({"model.dtype": "bfloat16"}, [2, 3])],
+)
+def test_old_is_computed_only_where_no_pass_has_it_and_always_for_a_subclass(values, changes, positions):
+    def steps_of(kind):
+        def watch(context, trainer):
+            trainer.__class__, infer = kind, context.infer
+            context.infer = lambda groups, request: ran.extend(g.position for g in groups) or infer(groups, request)
+
+        ran = []
+        return take_steps(values(changes | {"train.prompts_per_update": 2, "trainer.kl_coef": 0.1}), watch), ran
+
+    (sparing, ran), (whole, all_ran) = steps_of(swiftrl.Grpo), steps_of(OwnGrpo)
+    assert (sorted(ran), sorted(all_ran)) == (positions, [0, 1, 2, 3])
+    assert all(response.old is not None for response in responses_of(whole))
+    assert "rollout/logprob_gap" in sparing.metrics[0]
+    if "model.dtype" not in changes:
+        assert_close(sparing.after, whole.after)
 
 
 @pytest.mark.parametrize("changes", [{}, {"train.prompts_per_update": 2}])

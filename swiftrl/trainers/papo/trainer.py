@@ -22,6 +22,8 @@ from swiftrl.trainers.perception.masked_grpo import MaskedGrpo
 
 
 class Papo(MaskedGrpo[PapoSettings]):
+    reuses_logprobs = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.perception = self.settings.perception

@@ -1,6 +1,7 @@
 """GRPO with a second look at each response, in which the images are masked."""
 
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from typing import TypeVar
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from swiftrl.config.methods import GrpoSettings, ImageMask
+from swiftrl.distributed.devices import is_gpu
 from swiftrl.engine.context import Context
 from swiftrl.groups import Group, Prompt, Response
-from swiftrl.groups.randomness import keyed_rng
+from swiftrl.groups.randomness import Purpose, keyed_rng
 from swiftrl.objectives.segments import spread
 from swiftrl.runs.records import Sample, SampleGroup
 from swiftrl.trainers.base import annotated, lengths_of
@@ -31,6 +33,20 @@ class MaskedGrpo(Grpo[S]):
         self._masking: ImageMask = vars(self.settings)["perception"]
         # An evaluation spells out millions of tokens.
         self._spelling = cache(lambda token: context.encoder.tokenizer.decode([token]))
+        self._masker = ThreadPoolExecutor(1, thread_name_prefix="swiftrl-masks")
+        self._ahead: dict[tuple[Prompt, tuple[int, ...]], Future[Prompt]] = {}
+
+    def annotate(self, groups: list[Group]) -> list[Group]:
+        """A GPU leaves the cores idle, so they mask the prompts for the built-in methods' key meanwhile."""
+        self._ahead.clear()
+        for group in groups if is_gpu(self.context.world.device) else ():
+            if group.prompt.images:
+                key = (Purpose.IMAGE_MASK, self.context.step, group.example.key)
+                self._ahead[group.prompt, key] = self._masker.submit(self._masked, group.prompt, key)
+        return super().annotate(groups)
+
+    def _masked(self, content: Prompt, key: tuple[int, ...]) -> Prompt:
+        return masked(content, self._masking, self.context.encoder, keyed_rng(self.context.settings.seed, *key))
 
     def mask(self, group: Group, key: tuple[int, ...]) -> Group:
         """With all its images masked, by draws that follow from the seed, the key and the row."""
@@ -39,8 +55,8 @@ class MaskedGrpo(Grpo[S]):
         def mask(content: Prompt, place: tuple[int, ...] = ()) -> Prompt:
             """What several responses saw has one mask, as their prompt does."""
             if content.signature not in done:
-                rng = keyed_rng(self.context.settings.seed, *key, group.example.key, *place)
-                done[content.signature] = masked(content, self._masking, self.context.encoder, rng)
+                ahead = self._ahead.pop((content, own_key := (*key, group.example.key, *place)), None)
+                done[content.signature] = ahead.result() if ahead else self._masked(content, own_key)
             return done[content.signature]
 
         prompt = mask(group.prompt) if group.prompt.images else group.prompt
