@@ -12,7 +12,7 @@ from swiftrl.config.cache_folder import cache_folder
 from swiftrl.config.settings import Settings
 from swiftrl.data.dataset import Dataset, TableSlice
 from swiftrl.data.digests import code_digest, digest
-from swiftrl.data.faults import BadRow, UnusableRow
+from swiftrl.data.faults import BadRow, DamagedImage, UnusableRow
 from swiftrl.data.files.formats import Record
 from swiftrl.data.opening import open_set
 from swiftrl.data.rows.reader import RowReader
@@ -74,7 +74,8 @@ def _records(parts: Sequence[TableSlice], deadline: float) -> Iterator[tuple[int
 
 def _fault(reader: RowReader, record: Record, checked: ScanResult) -> str | None:
     try:
-        with suppress(UnusableRow):
+        # A reward's or a tool's file, which is imported later, may have PIL accept a truncated image.
+        with suppress(UnusableRow, DamagedImage):
             inspect_images(reader, reader.read(record), checked)
     except BadRow as error:
         return str(error)

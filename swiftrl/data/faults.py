@@ -16,6 +16,10 @@ class BadRow(Exception):
     """The row is broken. `data.on_bad_row` decides what happens."""
 
 
+class DamagedImage(BadRow):
+    """PIL could not decode it, with the settings that it then had."""
+
+
 class UnusableRow(Exception):
     """The row is sound but teaches nothing, so it is left out and counted."""
 

@@ -11,6 +11,8 @@ from swiftrl.config.sections.data import SetEntry
 from swiftrl.config.settings import Settings
 from swiftrl.data.dataset import TableSlice
 from swiftrl.data.early_scan import is_generated, scan_early, unscanned
+from swiftrl.data.files.archives import is_archive
+from swiftrl.data.files.sources import resolve
 from swiftrl.data.opening import layout_warnings, open_set, uses_hub
 from swiftrl.messages import UserError, log
 from swiftrl.rewards.preflight import ROWS_READ, check_columns
@@ -20,6 +22,8 @@ from swiftrl.runs.resume_rules import choose_directory, next_record
 
 SECONDS = 1.5
 """For reading rows, in all the sets together. The full scan reads them again."""
+LARGEST_SET = 2**28
+"""Bytes. To copy more, or to unpack an archive, would hold up what else can be refused at once."""
 
 
 def refuse_data_mistakes(settings: Settings, train: bool, job: Job | None = None) -> None:
@@ -40,7 +44,7 @@ def _check_sets(settings: Settings, train: bool, opened: list[TableSlice]) -> No
     data, share = settings.data, isinstance(settings.data.eval, float)
     entries = data.sets() if train or share else data.sets("eval")
     # First, so that a missing file is told before a large one is read.
-    local = [entry.title for entry in entries if not uses_hub(entry)]
+    entries = [entry for entry in entries if _opens_quickly(entry)]
     scored, left = [], SECONDS
     for done, entry in enumerate(entries):
         # The hub may mean a long download, which is not for a job that this machine then refuses.
@@ -50,9 +54,14 @@ def _check_sets(settings: Settings, train: bool, opened: list[TableSlice]) -> No
             began = time.monotonic()
             scan_early(parts, settings, left / (len(entries) - done))
             left -= time.monotonic() - began
-        if entry.title in local and _is_scored(entry, settings) and not all(map(is_generated, parts)):
+        if not uses_hub(entry) and _is_scored(entry, settings) and not all(map(is_generated, parts)):
             scored.append(parts)
     _check_columns(settings, scored)
+
+
+def _opens_quickly(entry: SetEntry) -> bool:
+    files = [file for source in resolve(entry.own.path, entry.for_eval) for file in source.files]
+    return sum(file.stat().st_size for file in files) <= LARGEST_SET and not is_archive(entry.data.image_root or "")
 
 
 def _is_scored(entry: SetEntry, settings: Settings) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from swiftrl.config.cache_folder import cache_folder
-from swiftrl.data.faults import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, BadRow, short_repr
+from swiftrl.data.faults import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, BadRow, DamagedImage, short_repr
 from swiftrl.runs.storage import atomic_write
 
 # Not every format that PIL knows: some of them start outside programs.
@@ -137,7 +137,7 @@ def _opened(data: bytes, found: Path | bytes) -> Iterator[Image.Image]:
     except BadRow:
         raise
     except Exception as error:  # PIL's decoders raise nearly anything on a damaged file.
-        raise BadRow(f"{name} is damaged ({error})") from error
+        raise DamagedImage(f"{name} is damaged ({error})") from error
 
 
 def _checked_size(data: bytes, found: Path | bytes) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from swiftrl.api import preflight
 from swiftrl.api.check.data_mistakes import refuse_data_mistakes
@@ -114,6 +115,15 @@ def test_what_may_train_passes_in_silence(arguments, monkeypatch, caplog):
     monkeypatch.delattr("swiftrl.data.opening.open_hub")
     early(*arguments)
     assert caplog.messages == []
+
+
+def test_large_sets_archives_and_truncated_images_are_left_to_the_full_scan(monkeypatch):
+    Image.effect_noise((64, 64), 50).save("whole.jpg")
+    Path("gone.png").write_bytes(Path("whole.jpg").read_bytes()[:-500])
+    early("data.train=no_image.jsonl")
+    early("data.train=good.jsonl", "data.image_root=absent.zip")
+    monkeypatch.setattr("swiftrl.api.check.data_mistakes.LARGEST_SET", 10)
+    early("data.train=broken.jsonl")
 
 
 def test_a_users_reward_file_is_not_run():
