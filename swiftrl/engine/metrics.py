@@ -14,7 +14,7 @@ from swiftrl.engine.protocol import Measure
 
 LOGGED = "logged/"
 """Before the names that reward functions give to `log_metric`."""
-_ADDED_LATER = ("eval/", "time/", "memory/", "throughput/", "tokens_per_second")
+_ADDED_LATER = ("eval/", "time/", "memory/", "throughput/mfu", "throughput/tokens_per_second", "tokens_per_second")
 
 
 def name_logged_metrics(metrics: Mapping[str, float]) -> dict[str, float]:

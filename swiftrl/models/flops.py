@@ -20,7 +20,7 @@ from swiftrl.models.forward.token_tree import TokenTree
 from swiftrl.models.load.load_model import vision_modules
 from swiftrl.models.load.lora import REFERENCE, decoder_of
 from swiftrl.models.load.nf4 import Nf4Linear
-from swiftrl.models.memory import ModelShape, experts_per_token, layer_widths, patches_per_token
+from swiftrl.models.memory import ModelShape, experts_per_token, layer_configs, layer_widths, patches_per_token
 
 _UNMULTIPLIED = re.compile(rf"bias$|position_embedding|audio|\.head\.|\.{REFERENCE}\.")
 """Biases, tables, the parts of a tower that an image's features do not go through, and the reference's adapter."""
@@ -74,10 +74,12 @@ def _routed_share(product: _Product, config: Any) -> float:
 
 def _query_widths(config: Any) -> Counter[int | None]:
     """Summed over the layers that attend, by their window."""
-    kinds, widths = getattr(config, "layer_types", None), Counter[int | None]()
-    for index, layer in enumerate(layer_widths(config) if hasattr(config, "num_attention_heads") else ()):
-        kind = kinds[index] if kinds and index < len(kinds) else "sliding_attention"
-        window = getattr(config, "sliding_window", None) if "sliding" in kind else None
+    kinds, widths = getattr(config, "layer_types", None) or (), Counter[int | None]()
+    configs = layer_configs(config)
+    for index, layer in enumerate(layer_widths(config) if hasattr(configs[0], "num_attention_heads") else ()):
+        # Without `layer_types`, a window holds for every layer.
+        kind = kinds[index] if index < len(kinds) else "sliding_attention"
+        window = getattr(configs[index], "sliding_window", None) if "sliding" in kind else None
         widths[window] += layer["query_width"] if kind in _ATTENDING else 0
     return widths
 
@@ -135,8 +137,9 @@ class BackboneFlops:
         model, config = backbone.model, backbone.model.config.get_text_config()
         self._backbone, self._widths = backbone, _query_widths(config)
         self.tower = TowerFlops(model) if vision_modules(model) else None
+        first = layer_configs(config)[0]
         products = _products(decoder_of(model), "decoder", self.tower is not None and self.tower.trained)
-        self._per_token = sum(product.flops * _routed_share(product, config) for product in products)
+        self._per_token = sum(product.flops * _routed_share(product, first) for product in products)
         output = () if backbone.output_layer is None else _products(backbone.output_layer, "output", True)
         self._per_logprob = sum(product.flops for product in output)
 
@@ -160,7 +163,8 @@ class BackboneFlops:
             for window, width in self._widths.items()
             for start, stop in runs
         )
-        return Flops(*map(sum, zip((weights, attention), *self._images(groups), strict=True)))
+        images = self._images(groups)
+        return Flops(weights + sum(i.weights for i in images), attention + sum(i.attention for i in images))
 
     def _images(self, groups: Sequence[Group]) -> list[Flops]:
         """Without those whose features were made ahead of the update."""

@@ -41,7 +41,7 @@ class ModelShape:
         each = layer_widths(config)
         layers = len(each)
         means: dict[str, Any] = {name: sum(layer[name] for layer in each) / layers for name in set().union(*each)}
-        heads = min(map(_heads, _layer_configs(config)), key=lambda counts: counts[1])
+        heads = min(map(_heads, layer_configs(config)), key=lambda counts: counts[1])
         return cls(layers, _hidden(config), getattr(config, "vocab_size", 0), heads=heads, **means)
 
     @classmethod
@@ -97,7 +97,7 @@ class ModelShape:
 
 def layer_widths(config: Any) -> list[Counter[str]]:
     """For each layer, the widths that `ModelShape` has the means of."""
-    return [_layer(own, index) for index, own in enumerate(_layer_configs(config))]
+    return [_layer(own, index) for index, own in enumerate(layer_configs(config))]
 
 
 def patches_per_token(config: Any) -> int:
@@ -114,7 +114,7 @@ def experts_per_token(config: Any) -> int:
     return _stated(config, "num_experts_per_tok", "top_k_experts") * getattr(config, "enable_moe_block", True)
 
 
-def _layer_configs(config: Any) -> list[Any]:
+def layer_configs(config: Any) -> list[Any]:
     layers = getattr(config, "num_hidden_layers", None) or config.depth
     varied = getattr(config, "is_heterogeneous", False)
     return [config.per_layer_config[index] if varied else config for index in range(layers)]

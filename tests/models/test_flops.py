@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig
 
 from swiftrl.distributed import devices
 from swiftrl.engine.step import Stepper
-from swiftrl.models.flops import BackboneFlops, UpdateFlops
+from swiftrl.models.flops import BackboneFlops, UpdateFlops, _query_widths
 from tests.training import (
     LORA,
     UNSHARED,
@@ -131,6 +132,11 @@ def test_attention_counts_the_pairs_in_each_layers_mask(values):
         # One layer has a window of 4. The prompt's rows count with the first response.
         pairs += (causal + causal.triu(-3))[len(group.prompt) * bool(index) :].sum()
     assert found == 6 * 2 * 32 * pairs
+
+
+def test_layers_may_differ_in_their_heads():
+    config = AutoConfig.for_model("dots3_note_text")
+    assert config.is_heterogeneous and sum(_query_widths(config).values()) > 0
 
 
 def needed(chosen):
