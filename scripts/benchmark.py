@@ -12,6 +12,7 @@ The context- works compare a process's activation memory under launch.context_pa
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -148,17 +149,21 @@ def compare(work: Work, options: argparse.Namespace) -> None:
         print(f"    {ours['flops'] / 1e9:.0f} GFLOP of matrix products a step, at {share}")
     print("    peak GiB after each step: " + " ".join(f"{peak:.2f}" for peak in ours["peaks_gb"]), flush=True)
     trials = []
-    beside_trl = work.trl_micro_batches and options.trl_steps and not options.quick
+    beside_trl = work.trl_micro_batches and work.trl_steps and not options.quick
     for size in (options.micro_batches or work.trl_micro_batches) if beside_trl else ():
         try:
-            trials.append(measure("TRL", work, options, steps=options.trl_steps, micro_batch=size))
+            trials.append(measure("TRL", work, options, steps=work.trl_steps, micro_batch=size))
             print(describe(f"TRL, micro-batch {size}", trials[-1]), flush=True)
             if trials[-1]["counts"]:
                 print(by_count(trials[-1]), flush=True)
         except RuntimeError as error:
             print(error, flush=True)
+    counts = [trial["counts"] for trial in trials if trial["counts"]]
+    if any(not math.isclose(own[name], ours["counts"][name], rel_tol=0.02) for own in counts for name in own):
+        print("  No ratio: the two sides did not do the same work.", flush=True)
+        return
     if trials:
-        fastest, least = min(median(trial["seconds"]) for trial in trials), min(trial["peak_gb"] for trial in trials)
+        fastest, least = min(min(trial["seconds"]) for trial in trials), min(trial["peak_gb"] for trial in trials)
         print(
             f"  {fastest / seconds:.2f} times as fast as TRL at its fastest ({seconds:.1f}/{fastest:.1f} s), "
             f"in {peak / least:.2f} of its least memory ({peak:.2f}/{least:.2f} GiB)",
@@ -187,7 +192,7 @@ def main() -> None:
     parser.add_argument("--engine", choices=["builtin", "vllm"], default="builtin", help="what samples, on both sides")
     parser.add_argument("--model", help="in place of each work's own")
     parser.add_argument("--steps", type=int, help="timed steps of swiftrl (default: the work's own, 2 or 3)")
-    parser.add_argument("--trl-steps", type=int, default=1, help="timed steps of TRL at each size; 0 leaves it out")
+    parser.add_argument("--trl-steps", type=int, help="timed steps of TRL at each size; 0 leaves it out")
     parser.add_argument(
         "--micro-batches", type=lambda text: [int(size) for size in text.split(",")], help="TRL's, as 1,2,4"
     )
@@ -199,6 +204,7 @@ def main() -> None:
     for name in options.works or WORKS:
         work = replace(WORKS[name], device=options.device, engine=options.engine)
         work = replace(work, model=options.model or work.model, steps=options.steps or work.steps)
+        work = work if options.trl_steps is None else replace(work, trl_steps=options.trl_steps)
         work = replace(work, flops=(options.flops or work.flops) and not options.quick)
         print(f"{name}: {work.trainer} on {work.model}, {work.prompts} prompts of {work.data}", flush=True)
         with tempfile.TemporaryDirectory() as folder:  # One for both sides, which so load the same random model.

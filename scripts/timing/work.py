@@ -42,6 +42,8 @@ class Work:
     """If set, the work is compared with our own other forward."""
     steps: int = 3
     """swiftrl's timed steps."""
+    trl_steps: int = 1
+    """TRL's, of which the quickest counts. Where they are short, the first is noticeably slower."""
     small_warm_up: bool = False
     """On a CPU, swiftrl's warm-up step has small pictures and few tokens, as TRL's always has."""
     flops: bool = False
@@ -69,21 +71,21 @@ class Work:
 
 
 _PAPER = Work("papo", "qwen2_5_vl", "puzzlevqa", 3, samples=5, tokens=400, updates=3, image_side=896, lora=False)
-_GRPO = Work("grpo", VISION_MODEL, "puzzlevqa", 2, trl_micro_batches=(2,))
+_GRPO = Work("grpo", VISION_MODEL, "puzzlevqa", 2, trl_micro_batches=(1, 2))
 _TEXT = Work("grpo", TEXT_MODEL, "gsm8k", 2, tokens=64)
 _CONTEXT = Work("sft", TEXT_MODEL, "gsm8k", 1, tokens=4096, context=2)
 WORKS = {
-    "papo-paper": replace(_PAPER, trl_micro_batches=(1,), steps=2, small_warm_up=True),
+    "papo-paper": replace(_PAPER, trl_micro_batches=(1, 5), steps=2, small_warm_up=True),
     "grpo-image": replace(_GRPO, flops=True),
     "grpo-image-long": replace(_GRPO, tokens=128, steps=2),
     "grpo-image-full": replace(_GRPO, lora=False),
     "papo-image": replace(_GRPO, trainer="papo", trl_micro_batches=()),
     "grpo-image-x10": replace(_GRPO, prompts=20, trl_micro_batches=()),
-    "grpo-text": replace(_TEXT, trl_micro_batches=(2, 8)),
+    "grpo-text": replace(_TEXT, trl_micro_batches=(1, 4), trl_steps=2),
     "grpo-text-system": replace(_TEXT, prompts=8, samples=2, system_tokens=1000, trl_micro_batches=(1,), steps=2),
-    "grpo-tools": replace(_TEXT, turns=4, tools=True, trl_micro_batches=(2,), steps=2),
-    "sft-mixed": Work("sft", TEXT_MODEL, "pandalm_prefs", 16, trl_micro_batches=(1, 2, 4)),
-    "dpo-text": Work("dpo", TEXT_MODEL, "pandalm_prefs", 16, trl_micro_batches=(1, 2)),
+    "grpo-tools": replace(_TEXT, turns=4, tools=True, trl_micro_batches=(1, 2), steps=2),
+    "sft-mixed": Work("sft", TEXT_MODEL, "pandalm_prefs", 16, trl_micro_batches=(1, 2), trl_steps=2),
+    "dpo-text": Work("dpo", TEXT_MODEL, "pandalm_prefs", 16, trl_micro_batches=(1, 2), trl_steps=2),
     "dpo-image": Work("dpo", VISION_MODEL, "puzzlevqa", 4, trl_micro_batches=(1, 2)),
     "rm-text": Work("rm", TEXT_MODEL, "wmt_mqm_ted_zhen", 4, trl_micro_batches=(4, 8, 16)),
     "turns-text": Work("grpo", TEXT_MODEL, "gsm8k", 1, tokens=64, turns=4),
