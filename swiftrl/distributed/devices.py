@@ -8,8 +8,7 @@ import re
 import resource
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -42,8 +41,8 @@ class DeviceSizes:
     """On a CPU, the process with its libraries loaded. On a GPU, an allowance for the context, NCCL and workspaces."""
 
 
-# Twice the target would take twice the memory, and make a CPU's matrix products only a tenth faster. A vision tower
-# runs fastest there while its activations fit the cache.
+# Twice the target would take twice the memory, and make a CPU's matrix products hardly faster. A vision tower runs
+# fastest there while its activations fit the cache.
 CPU_SIZES = DeviceSizes(
     micro_batch_limit=4096,
     micro_batch_target=640,
@@ -162,25 +161,26 @@ def switch_stream(device: torch.device, stream: Any) -> None:
         _backend(device.type).set_stream(stream)
 
 
-@contextmanager
-def refusing_waits(device: torch.device) -> Iterator[None]:
-    """An operation that would make the host wait for the GPU raises a RuntimeError."""
+def makes_host_wait(device: torch.device, work: Callable[[], object]) -> bool:
+    """Does `work`. The mode holds for all threads, so it only warns."""
     backend = _backend(device.type)
     before = backend.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
-        backend.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        backend.set_sync_debug_mode(before)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        backend.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            backend.set_sync_debug_mode(before)
+    return any("called a synchronizing" in str(warning.message) for warning in warned)
 
 
 def capture(device: torch.device, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     """`work` as a CUDA graph. Each call runs its kernels again, on the same addresses, and overwrites its result."""
     backend = _backend(device.type)
     graph = backend.CUDAGraph()
-    # Other threads, such as NCCL's watchdog, go on making calls.
-    with backend.graph(graph, capture_error_mode="thread_local"):
+    # Other threads, such as NCCL's watchdog, go on making calls. After a failure torch stays on its own stream.
+    with backend.stream(backend.current_stream(device)), backend.graph(graph, capture_error_mode="thread_local"):
         result = work()
 
     def replay() -> torch.Tensor:

@@ -72,7 +72,8 @@ class Rollouts:
     def has_policy_logprobs(self) -> bool:
         """Whether `sampler_logprobs` are the present policy's, to float32's rounding."""
         shared = isinstance(self.engine, Sampler) and self.engine.backbone.family is not None
-        return shared and self.models.strategy.dtype == torch.float32 and not self.staleness
+        # Slow tools change the sampler's batches, whose rounding must then not reach the weights.
+        return shared and self.models.strategy.dtype == torch.float32 and not (self.staleness or self.episodes)
 
     def for_training(self, groups: Sequence[Group], step: int, total_steps: int, draw: int = 0) -> ScoredGroups:
         """Collective. `draw` numbers the rollouts of one step, which may meet a row twice."""

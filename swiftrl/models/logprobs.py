@@ -149,7 +149,8 @@ class _ChunkedScores(torch.autograd.Function):
         divergence = logprobs.new_zeros(0 if target is None else len(states))
         plain = not (is_split or entropy_gradient or target or distribution.softcap or any(ctx.needs_input_grad[1:3]))
         plain = plain and with_gradient and len(chunks) > 1 and chunks[0][1] is None
-        ctx.kept, directions = None, torch.empty_like(states) if plain else None
+        ctx.kept, ctx.has_directions = None, plain
+        directions = torch.empty_like(states) if plain else None
         for rows, support in chunks:
             logits = distribution.logits(linear(states[rows], *cast))  # type: ignore[arg-type]
             mean_logits[rows] = logits.mean(-1)
@@ -194,7 +195,7 @@ class _ChunkedScores(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         distribution, saved = ctx.distribution, ctx.saved_tensors
         factor = distribution.scale / distribution.temperature
-        if len(saved) == 1:
+        if ctx.has_directions:
             return (saved[0] * ((gradients[0] + gradients[1]) * -factor)[:, None]).to(saved[0].dtype), *[None] * 10
         states, weight, bias, targets, held, log_mass, log_share = saved
         given = torch.stack([*gradients[:3], gradients[0] if ctx.target is None else gradients[5]])

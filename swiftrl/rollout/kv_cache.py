@@ -177,7 +177,8 @@ class KvCache:
         queries = query.reshape(rows * heads, -1, size).index_select(0, index.rows).float()
         queries.mul_(options.scale or size**-0.5)
         (cells, each, _), prompts = queries.shape, len(prompt_keys)
-        with nullcontext() if value.dtype == torch.float32 else torch.autocast(query.device.type, enabled=False):
+        kind = query.device.type
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
             on_prompt = queries.view(prompts, -1, size).bmm(prompt_keys.mT).view(cells, each, -1)
             scores = torch.cat([on_prompt, queries.bmm(own_keys.mT)], dim=-1)
             scores = scores.view(-1, heads, self.samples, each, scores.shape[-1])

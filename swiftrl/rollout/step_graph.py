@@ -1,11 +1,12 @@
 """A decoding step as a CUDA graph: one launch in the place of thousands, which the host cannot make fast enough."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from swiftrl.distributed.devices import capture, is_out_of_memory, refusing_waits
+from swiftrl.distributed.devices import capture, is_out_of_memory, makes_host_wait
 from swiftrl.messages import log
 
 Step = Callable[[Tensor], Tensor]
@@ -44,12 +45,13 @@ class StepGraph:
         return logits
 
     def _record(self, step: Step, shape: Hashable) -> None:
+        work = partial(step, self._inputs)
+        # A wait would fail the recording too, but less cleanly.
+        if not self._proved and makes_host_wait(self.device, work):
+            self._give_up("a layer makes the host wait")
+            return
         try:
-            if not self._proved:
-                # A wait would fail the recording too, and leave torch on the wrong stream.
-                with refusing_waits(self.device):
-                    step(self._inputs)
-            self._replay, self._shape = capture(self.device, lambda: step(self._inputs)), shape
+            self._replay, self._shape = capture(self.device, work), shape
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise

@@ -67,11 +67,10 @@ class TokenSampler:
             kept = truncate(probabilities, sampling.top_k, sampling.top_p)
             tokens = gumbel_max(kept, [draft.rng for draft in drafts])
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        columns = [chosen, -logprobs.mul_(probabilities).sum(-1), tokens]
+        entropy, counts = -logprobs.mul_(probabilities).sum(-1), []
         if sampling.record_support:
-            chosen -= kept.sum(-1).log()
-            columns.append(kept.count_nonzero(-1))
-        own_logprobs, entropies, ids, *sizes = self._to_host(columns)
+            chosen, counts = chosen - kept.sum(-1).log(), [kept.count_nonzero(-1)]
+        own_logprobs, entropies, ids, *sizes = self._to_host([chosen, entropy, tokens, *counts])
         if sampling.record_support:
             supports = torch.empty(sum(sizes[0]), dtype=torch.int32)
             self._unsent.append((kept.nonzero_static(size=len(supports))[:, 1].int(), supports))

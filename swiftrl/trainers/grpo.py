@@ -81,12 +81,13 @@ class Grpo(OnlineTrainer[S]):
     def _with_old(self, groups: list[Group]) -> list[Group]:
         """Collective."""
         train, reuses = self.context.settings.train, vars(type(self)).get("reuses_logprobs", False)
-        first_update = (train.prompts_per_update or 0) if reuses and train.passes == 1 else 0
-        trained = [group for group in groups if self.carries_loss(group) and group.position >= first_update]
-        old = {}
+        trained, old = [group for group in groups if self.carries_loss(group)], {}
+        if reuses and train.passes == 1 and train.prompts_per_update:
+            # The first update runs on the weights that sampled.
+            trained = [group for group in trained if group.position >= train.prompts_per_update]
         if reuses and self.rollouts.has_policy_logprobs:
             # The first group is left to measure the sampler's gap.
-            old = {group: self.per_token([group], "sampler_logprobs").cpu() for group in trained if group.position}
+            old = {group: self.per_token([group], "sampler_logprobs").cpu() for group in trained if group.position > 0}
         pending = [group for group in trained if group not in old]
         with self.context.timer("old"):
             outputs = self.context.infer(pending, self.request)

@@ -21,7 +21,8 @@ class Vppo(MaskedGrpo[VppoSettings]):
     reuses_logprobs = True
 
     def annotate(self, groups: list[Group]) -> list[Group]:
-        groups = self.with_masks(super().annotate(groups), (Purpose.IMAGE_MASK, self.context.step))
+        with self.masking_ahead(groups, key := (Purpose.IMAGE_MASK, self.context.step)):
+            groups = self.with_masks(super().annotate(groups), key)
         seen = self._dependence(groups)
         for dependence in seen.values():
             self.context.stats.add({"vppo/perception_kl": dependence})

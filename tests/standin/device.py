@@ -63,11 +63,17 @@ class _Backend(_DummyBackendModule):
     _initialized = True
     CUDAGraph, graph = graphs.Graph, staticmethod(graphs.record)
 
+    def current_stream(self, device=None):
+        pass
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
+
     def get_sync_debug_mode(self):
-        return graphs.waits_raise[0]
+        return graphs.waits_warn[0]
 
     def set_sync_debug_mode(self, mode):
-        graphs.waits_raise[0] = mode
+        graphs.waits_warn[0] = mode
 
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]

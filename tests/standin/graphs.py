@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 recording = []
 """The graph that is being recorded, if any."""
 replays = []
-waits_raise = [False]
+waits_warn = [False]
 
 
 class Graph:

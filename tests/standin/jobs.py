@@ -8,13 +8,17 @@ from itertools import count
 from unittest import mock
 
 import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import swiftrl
 from swiftrl.api.setup import assemble
 from swiftrl.config.sections.hardware import LaunchSettings
+from swiftrl.distributed.devices import default_device
 from swiftrl.distributed.launch.join import join
 from swiftrl.messages import log
 from swiftrl.models.kernels.gated_mlp import GatedMlp
+from swiftrl.models.kernels.rms_norm import normalise
 from swiftrl.rollout.interface import SamplingOptions
 from tests.rollout.scripted import varied_episodes
 from tests.standin import graphs, operators
@@ -87,6 +91,12 @@ def sample_twice(values, fault=nullcontext):
                 said = [call.args[0] % call.args[1:] for call in warning.call_args_list]
                 found.append((sampled, operators.waits - before, len(graphs.replays) - replays, said))
     return found[1:]
+
+
+def dtype_of_a_16_bit_norm():
+    norm = LlamaRMSNorm(8).to(device := default_device(), torch.bfloat16)
+    with torch.autocast(device.type, torch.bfloat16):
+        return normalise(norm, norm.weight[None]).dtype
 
 
 def _after_each_mlp(change):

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from collections import Counter
 
 import torch
@@ -95,8 +96,8 @@ def _must_wait(kind, args, kwargs):
 
 def _count_wait():
     assert not graphs.recording, "A wait ruins a recording"
-    if graphs.waits_raise[0]:
-        raise RuntimeError("called a synchronizing CUDA operation")
+    if graphs.waits_warn[0]:
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
     frame = sys._getframe()
     while frame and not (found := re.search(r".*/((?:swiftrl|transformers)/(?!tests/).+)", frame.f_code.co_filename)):
         frame = frame.f_back

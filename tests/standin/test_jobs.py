@@ -189,7 +189,7 @@ def test_a_decoding_step_is_one_wait_and_one_launch(job, family, changes, replay
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        pytest.param(jobs.a_layer_that_waits, "synchronizing", marks=pytest.mark.slow),
+        pytest.param(jobs.a_layer_that_waits, "host wait", marks=pytest.mark.slow),
         (jobs.a_layer_that_the_host_steers, "logits differed"),
     ],
 )
@@ -205,3 +205,8 @@ def test_a_step_that_cannot_be_replayed_goes_on_without_a_graph(job, fault, caus
 )
 def test_what_is_left_on_the_host_is_caught(job, tmp_path, fault, message):
     assert message in on_standin(jobs.message_after, fault, tmp_path / "run", job("grpo", "llama", {}))
+
+
+@pytest.mark.slow
+def test_autocast_does_not_widen_the_fused_norm():
+    assert on_standin(jobs.dtype_of_a_16_bit_norm) == torch.bfloat16

@@ -194,7 +194,9 @@ class _MemoryTerms:
         groups = math.ceil(prompts * self.context * self.tensor / self.hardware.devices)
         if settings.trainer.data_kind == "prompts" and group > budget.limit:
             return max(budget.limit, copies * (rows.prompt + settings.rollout.max_new_tokens + rows.observed))
-        return max(group, min(groups * group, budget.target))
+        # Rows behind a long system prompt are put together up to three times its length.
+        target = max(budget.target, min(budget.limit, 3 * rows.prompt) if settings.data.system_prompt else 0)
+        return max(group, min(groups * group, target))
 
     def update(self, rows: RowLengths, tokens: int) -> dict[str, float]:
         group = rows.group if self.weight_counts.policy.shared_prefix else rows.prompt + 1

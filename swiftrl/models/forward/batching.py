@@ -71,20 +71,24 @@ class _Load:
     """What the groups of a micro-batch weigh, where what they begin with in common is computed once."""
 
     def __init__(self, image_token: int | None) -> None:
-        self.tree, self.spared = TokenTree(image_token), 0.0
-        self.prompts: set[Hashable] = set()
+        self.tree, self.prompts = TokenTree(image_token), set[Hashable]()
+        self.common = 0
+        """The tokens of the latest prompt that were there already."""
+        self.spared = 0.0
+        """What `forward_tokens` counts and the memory does not hold."""
 
-    def add(self, group: Group, room: int, target: int) -> bool:
-        """Whether they still fit with this one. `room` is what their `forward_tokens` leave of the limit."""
+    def add(self, group: Group) -> None:
         before, prompt = len(self.tree), self.tree.add([group.prompt])
-        common = before + len(group.prompt) - len(self.tree)
+        self.common = before + len(group.prompt) - len(self.tree)
         for response in group.responses:
             self.tree.add(response.pieces(), prompt)
         if group.prompt.signature not in self.prompts:
             self.prompts.add(group.prompt.signature)
-            self.spared += common * max(0, 1 - (1 + len(group.responses)) / _COPIES_A_TOKEN)
-        # Another micro-batch would compute the common start again, so a long one is worth more tokens.
-        return room + self.spared >= 0 and len(self.tree) - common <= max(target, 2 * common)
+            self.spared += self.common * max(0, 1 - (1 + len(group.responses)) / _COPIES_A_TOKEN)
+
+    def fits(self, tokens: int, limit: int, target: int) -> bool:
+        """Another micro-batch would compute the common start again, so a long one raises the target."""
+        return tokens - self.spared <= limit and len(self.tree) - self.common <= max(target, 2 * self.common)
 
 
 def _parts(group: Group, limit: int, shared: bool) -> Iterator[Group]:
@@ -117,9 +121,10 @@ def micro_batches(
         whole = not split or forward_tokens([groups[owner]], shared) <= limit
         for part in [groups[owner]] if whole else _parts(groups[owner], limit, shared):
             tokens = forward_tokens([*batches[-1].groups, part], shared) if batches else 0
-            if not batches or not (load.add(part, limit - tokens, target) if shared else tokens <= min(limit, target)):
+            load.add(part)
+            if not batches or not (load.fits(tokens, limit, target) if shared else tokens <= min(limit, target)):
                 batches.append(MicroBatch())
-                (load := _Load(image_token)).add(part, limit, target)
+                (load := _Load(image_token)).add(part)
             batches[-1].groups.append(part)
             batches[-1].owners.append(owner)
     return batches

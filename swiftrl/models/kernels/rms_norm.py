@@ -34,5 +34,7 @@ def normalise(norm: Any, states: Tensor) -> Tensor:
     dtype = torch.promote_types(states.dtype, norm.weight.dtype)
     states, weight = states.to(dtype), norm.weight.to(dtype)
     if is_gpu(states.device) or dtype != torch.float32:
-        return rms_norm(states, weight.shape, weight, norm.variance_epsilon)
+        # Autocast would widen the result. The kernel computes in float32 anyway.
+        with torch.autocast(states.device.type, enabled=False):
+            return rms_norm(states, weight.shape, weight, norm.variance_epsilon)
     return _RmsNorm.apply(states, weight, norm.variance_epsilon)

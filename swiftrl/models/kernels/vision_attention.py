@@ -42,7 +42,8 @@ def attend_batched(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, _:
     pieces = (states.to(value.dtype).split([size * count for size, count in runs]) for states in (query, key, value))
     for (size, count), *states in zip(runs, *pieces, strict=True):
         q, k, v = (part.unflatten(0, (count, size)).transpose(1, 2) for part in states)
-        outputs.append(scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(0, 1))
+        output = scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
@@ -74,6 +75,9 @@ def window_kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: in
 
 def join_windows(vision_config: Any, head_size: int, device: torch.device, dtype: torch.dtype) -> None:
     """Switch the tower that has this config over."""
-    flash = may_have_flash_attention(device, dtype) and window_kernel_agrees(device, dtype, head_size)
+    # The kernel is tried only with a key head for each query head.
+    heads = getattr(vision_config, "num_heads", None)
+    plain = getattr(vision_config, "num_key_value_heads", heads) == heads
+    flash = plain and may_have_flash_attention(device, dtype) and window_kernel_agrees(device, dtype, head_size)
     # set_attn_implementation would look for the flash-attn package, because of the name.
     vision_config._attn_implementation = FLASH if flash else BATCHED

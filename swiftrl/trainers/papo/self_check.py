@@ -76,8 +76,11 @@ class SelfCheck:
         self._masks: list[dict[str, Any]] = []
         self._gradients: list[dict[str, float]] = []
 
+    def is_due(self, state: Mapping[str, Any]) -> bool:
+        return self.perception.self_check and not state.get("self_check_passed")
+
     def begin(self, state: Mapping[str, Any], groups: Sequence[Group], mask: Callable[[Group], Group]) -> None:
-        self._active = self.perception.self_check and not state.get("self_check_passed")
+        self._active = self.is_due(state)
         # The first prompt that has an image, and an observation that has one.
         prompts = [(group, 0) for group in groups if group.prompt.images]
         observed = [(group, -1) for group in groups if any(response.pictured for response in group.responses)]

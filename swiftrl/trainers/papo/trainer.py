@@ -32,9 +32,12 @@ class Papo(MaskedGrpo[PapoSettings]):
             log.info("masked_entropy_coef is in the logged loss but moves no weight, since masked_grad is false.")
 
     def annotate(self, groups: list[Group]) -> list[Group]:
-        groups, key = super().annotate(groups), (Purpose.IMAGE_MASK, self.context.step)
-        self.check.begin(self.state, groups, lambda group: self.mask(group, key))
-        return self.with_masks(groups, key, score=not self.perception.masked_grad)
+        key = (Purpose.IMAGE_MASK, self.context.step)
+        # The self-check must see an image before any mask is made of it.
+        with self.masking_ahead([] if self.check.is_due(self.state) else groups, key):
+            groups = super().annotate(groups)
+            self.check.begin(self.state, groups, lambda group: self.mask(group, key))
+            return self.with_masks(groups, key, score=not self.perception.masked_grad)
 
     def carries_loss(self, group: Group) -> bool:
         return bool(group.pictured) or super().carries_loss(group)

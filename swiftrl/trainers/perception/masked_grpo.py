@@ -1,7 +1,8 @@
 """GRPO with a second look at each response, in which the images are masked."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import TypeVar
@@ -13,7 +14,7 @@ from swiftrl.config.methods import GrpoSettings, ImageMask
 from swiftrl.distributed.devices import is_gpu
 from swiftrl.engine.context import Context
 from swiftrl.groups import Group, Prompt, Response
-from swiftrl.groups.randomness import Purpose, keyed_rng
+from swiftrl.groups.randomness import keyed_rng
 from swiftrl.objectives.segments import spread
 from swiftrl.runs.records import Sample, SampleGroup
 from swiftrl.trainers.base import annotated, lengths_of
@@ -33,17 +34,21 @@ class MaskedGrpo(Grpo[S]):
         self._masking: ImageMask = vars(self.settings)["perception"]
         # An evaluation spells out millions of tokens.
         self._spelling = cache(lambda token: context.encoder.tokenizer.decode([token]))
-        self._masker = ThreadPoolExecutor(1, thread_name_prefix="swiftrl-masks")
         self._ahead: dict[tuple[Prompt, tuple[int, ...]], Future[Prompt]] = {}
 
-    def annotate(self, groups: list[Group]) -> list[Group]:
-        """A GPU leaves the cores idle, so they mask the prompts for the built-in methods' key meanwhile."""
-        self._ahead.clear()
-        for group in groups if is_gpu(self.context.world.device) else ():
-            if group.prompt.images:
-                key = (Purpose.IMAGE_MASK, self.context.step, group.example.key)
-                self._ahead[group.prompt, key] = self._masker.submit(self._masked, group.prompt, key)
-        return super().annotate(groups)
+    @contextmanager
+    def masking_ahead(self, groups: Sequence[Group], key: tuple[int, ...]) -> Iterator[None]:
+        """The cores that a GPU leaves idle make these groups' prompts ready for a `with_masks` inside."""
+        masker = ThreadPoolExecutor(1, thread_name_prefix="swiftrl-masks")
+        for group in groups:
+            if group.prompt.images and is_gpu(self.context.world.device):
+                own_key = (*key, group.example.key)
+                self._ahead[group.prompt, own_key] = masker.submit(self._masked, group.prompt, own_key)
+        try:
+            yield
+        finally:
+            masker.shutdown(wait=False, cancel_futures=True)
+            self._ahead.clear()
 
     def _masked(self, content: Prompt, key: tuple[int, ...]) -> Prompt:
         return masked(content, self._masking, self.context.encoder, keyed_rng(self.context.settings.seed, *key))

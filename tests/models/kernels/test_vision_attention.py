@@ -1,4 +1,5 @@
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,3 +68,12 @@ def test_a_tower_keeps_sdpa_where_the_kernel_is_missing_or_wrong(tiny, monkeypat
     monkeypatch.setattr(varlen, "varlen_attn", lambda query, key, value, *_, **__: query + key + value)
     vision_attention.join_windows(config, config.hidden_size // config.num_heads, CPU, torch.float32)
     assert config._attn_implementation == vision_attention.BATCHED
+
+
+def test_a_tower_with_fewer_key_heads_goes_by_sdpa(calls):
+    vision_attention.join_windows(config := SimpleNamespace(num_heads=4, num_key_value_heads=2), 8, CPU, torch.float32)
+    assert config._attn_implementation == vision_attention.BATCHED
+    torch.manual_seed(0)
+    states, window = [torch.randn(7, heads, 8) for heads in (4, 2, 2)], torch.tensor([0, 0, 0, 1, 1, 1, 2])
+    found = vision_attention.attend_batched(*states, torch.tensor([0, 3, 6, 7]), 3, 0.3)
+    assert_close(found, masked_attention(*states, window[:, None] == window, 0.3))
