@@ -60,6 +60,10 @@ class ModelShape:
             shapes.append(replace(shape, layers=layers, intermediate=wide, unfused_heads=heads))
         return max(shapes, key=lambda shape: shape.activation_bytes(torch.float32, False))
 
+    def with_fused_norms(self) -> "ModelShape":
+        """A layer's two then keep their inputs, and not their results as well."""
+        return replace(self, other_width=self.other_width - 2 * self.hidden)
+
     def divided(self, attention: int, mlp: int) -> "ModelShape":
         """For a member of a tensor group, which has one part in so many. All hold the hidden states."""
         queries, keys = (max(1, count // attention) for count in self.heads)

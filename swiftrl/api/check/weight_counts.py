@@ -11,6 +11,7 @@ from swiftrl.distributed.half_linear import half_layers
 from swiftrl.engine.models import find_companion, find_policy
 from swiftrl.engine.protocol import Needs
 from swiftrl.models.backbone import stacked_layers, transformer_blocks
+from swiftrl.models.kernels.tuning import is_fusable_norm
 from swiftrl.models.load import lora
 from swiftrl.models.load.empty_model import empty_model
 from swiftrl.models.load.load_model import choose_family, vision_modules
@@ -101,6 +102,8 @@ def _count(source: ModelSource, settings: ModelSettings | None, quantize: str | 
     text = (
         ModelShape.of_encoder_decoder(config) if source.is_encoder_decoder else ModelShape.of(config.get_text_config())
     )
+    if shared and any(map(is_fusable_norm, model.get_decoder().modules())):
+        text = text.with_fused_norms()
     return WeightCounts(
         total=_size(model),
         adapted_experts=sum(layer.get_param().numel() for layer in lora.expert_layers(model)),

@@ -62,7 +62,8 @@ class Operators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_a_qwen_tower_has_no_convolution_and_one_call_a_layer_for_equal_windows(tiny):
+def test_a_qwen_tower_has_no_convolution_and_one_call_a_layer_for_equal_windows(tiny, monkeypatch):
+    monkeypatch.setattr("swiftrl.models.kernels.tuning.is_gpu", lambda _: True)
     own = plain.load(tiny("qwen2_5_vl"))
     ours = copy.deepcopy(own)
     tune(ours.get_decoder(), vision_modules(ours), CPU, torch.float32)
