@@ -15,11 +15,11 @@
 #   reference       32.76B x 2 bytes / 32                         =  1.9
 #   working copies  (1,556M + 2 x 488M) x 6 bytes / 4             =  3.5
 #   logits          268M a chunk x 12 bytes + 778M x 4 bytes / 4  =  3.7
-#   activations     16,896 x (64 x 20,480 + 2 x 138,240) bytes    = 25.0
+#   activations     16,896 x (64 x 20,480 + 2 x 117,760) bytes    = 24.3
 #   runtime         1.5 GB                                        =  1.5
 #   vLLM            0.6 x 80 GB                                   = 48.0
 #
-# The update takes 51 GB while vLLM sleeps, and the rollout 63. With neither group the update would take 101.
+# The update takes 50 GB while vLLM sleeps, and the rollout 63. With neither group the update would take 100.
 # An engine spans a node: 61 GB of weights, and a cache for about 38 of the longest responses, at 8.3 GB each.
 defaults:
   - grpo_qwen_32k
