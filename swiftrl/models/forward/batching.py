@@ -120,9 +120,13 @@ def micro_batches(
     for owner in (index for indices in by_prompt.values() for index in indices):
         whole = not split or forward_tokens([groups[owner]], shared) <= limit
         for part in [groups[owner]] if whole else _parts(groups[owner], limit, shared):
-            tokens = forward_tokens([*batches[-1].groups, part], shared) if batches else 0
-            load.add(part)
-            if not batches or not (load.fits(tokens, limit, target) if shared else tokens <= min(limit, target)):
+            fits = False
+            if batches:
+                tokens = forward_tokens([*batches[-1].groups, part], shared)
+                if shared:
+                    load.add(part)
+                fits = load.fits(tokens, limit, target) if shared else tokens <= min(limit, target)
+            if not fits:
                 batches.append(MicroBatch())
                 (load := _Load(image_token)).add(part)
             batches[-1].groups.append(part)
