@@ -1,4 +1,4 @@
-"""A Qwen vision tower's attention in one FlashAttention call a layer, or else in one SDPA call a size of window.
+"""A Qwen vision tower's attention in one FlashAttention call a layer, or else one SDPA call a run of equal windows.
 
 Under SDPA transformers makes a call for each window, about 80 for a large image, and waits for the GPU in every layer.
 """
